@@ -1,0 +1,105 @@
+// What a conversion needs to know about each element type.
+#pragma once
+
+#include <cstdint>
+
+#include "lanewise/dtype.h"
+
+namespace lanewise {
+
+struct CastSpec {
+  DType from, to;
+  Rounding rounding;
+  bool saturate;
+};
+
+/// How a float format spells the values that are not finite.
+enum class NonFinite : uint8_t {
+  Ieee,             // The top exponent holds infinity and the NaNs.
+  NanAllOnes,       // No infinity; the top magnitude is NaN.
+  NanNegativeZero,  // No infinity; the bits of -0 are NaN.
+};
+
+/// A "code" is the bits of a magnitude. Codes count the format's values upward from zero.
+struct FloatFormat {
+  int exponent_bits, mantissa_bits, bias;
+  NonFinite non_finite;
+
+  constexpr bool has_infinity() const { return non_finite == NonFinite::Ieee; }
+  constexpr bool has_negative_zero() const { return non_finite != NonFinite::NanNegativeZero; }
+
+  constexpr int sign_position() const { return exponent_bits + mantissa_bits; }
+  constexpr uint64_t sign_bit() const { return uint64_t{1} << sign_position(); }
+  constexpr uint64_t magnitude_mask() const { return sign_bit() - 1; }
+  constexpr uint64_t min_normal_code() const { return uint64_t{1} << mantissa_bits; }
+
+  /// Infinity, or NaN where there is none. In every format it follows the largest finite value.
+  constexpr uint64_t overflow_code() const {
+    if (has_infinity()) return sign_bit() - min_normal_code();
+    return has_negative_zero() ? magnitude_mask() : sign_bit();
+  }
+  constexpr uint64_t largest_code() const { return overflow_code() - 1; }
+  constexpr uint64_t nan_code() const {
+    return has_infinity() ? overflow_code() | min_normal_code() >> 1 : overflow_code();
+  }
+
+  /// The exponents of the normal values, without the bias.
+  constexpr int min_exponent() const { return 1 - bias; }
+  constexpr int max_exponent() const {
+    return static_cast<int>(largest_code() >> mantissa_bits) - bias;
+  }
+};
+
+/// `type` is a float type.
+constexpr FloatFormat float_format(DType type) {
+  switch (type) {
+    case DType::Float8E4M3FN: return {4, 3, 7, NonFinite::NanAllOnes};
+    case DType::Float8E4M3FNUZ: return {4, 3, 8, NonFinite::NanNegativeZero};
+    case DType::Float8E5M2: return {5, 2, 15, NonFinite::Ieee};
+    case DType::Float8E5M2FNUZ: return {5, 2, 16, NonFinite::NanNegativeZero};
+    case DType::Float16: return {5, 10, 15, NonFinite::Ieee};
+    case DType::BFloat16: return {8, 7, 127, NonFinite::Ieee};
+    case DType::Float32: return {8, 23, 127, NonFinite::Ieee};
+    default: return {11, 52, 1023, NonFinite::Ieee};
+  }
+}
+
+/// The float32 bits of a normal code of a narrower format, read as a finite number.
+constexpr uint32_t float32_bits_of(FloatFormat format, uint64_t code) {
+  return static_cast<uint32_t>(code << (23 - format.mantissa_bits)) + ((127 - format.bias) << 23);
+}
+
+/// The bits that an element occupies.
+constexpr uint64_t element_mask(DType type) { return ~uint64_t{0} >> (64 - 8 * size_of(type)); }
+
+struct IntegerRange {
+  int64_t lowest;
+  uint64_t highest;
+};
+
+/// `type` is an integer type or bool.
+constexpr IntegerRange integer_range(DType type) {
+  if (type == DType::Bool) return {0, 1};
+  if (is_unsigned(type)) return {0, element_mask(type)};
+  const uint64_t highest = element_mask(type) >> 1;
+  return {-static_cast<int64_t>(highest) - 1, highest};
+}
+
+/// Whether every value of `from` is a value of `to`.
+constexpr bool is_exact(DType from, DType to) {
+  if (!is_float(from)) {
+    const IntegerRange source = integer_range(from);
+    if (is_float(to)) return source.highest < 2 * float_format(to).min_normal_code();
+    const IntegerRange target = integer_range(to);
+    return source.lowest >= target.lowest && source.highest <= target.highest;
+  }
+  if (!is_float(to)) return false;
+  const FloatFormat source = float_format(from), target = float_format(to);
+  return source.mantissa_bits <= target.mantissa_bits &&
+         source.max_exponent() <= target.max_exponent() &&
+         source.min_exponent() - source.mantissa_bits >=
+             target.min_exponent() - target.mantissa_bits &&
+         (target.has_infinity() || !source.has_infinity());
+}
+
+}  // namespace lanewise
