@@ -1,0 +1,134 @@
+// The smooth activations and their piecewise-linear cousins.
+
+/// Within 3 ULP.
+///
+/// (e^2a - 1) / (e^2a + 1) for a = |x|. Through expm1 it is accurate near zero too.
+template <template <class> class V, class T>
+V<T> tanh(V<T> x) {
+  const V<T> a = no_more_than(abs(x), by_precision<T>(10, 20));
+  const V<T> grown = expm1_in_range(a + a);
+  return with_sign_of(grown / (grown + T(2)), x);
+}
+
+/// Within half an ULP of float16.
+template <template <class> class V>
+V<float> tanh_brief(V<float> x) {
+  x = no_more_than(no_less_than(x, -5.0f), 5.0f);
+  const V<float> s = x * x;
+  return x * horner(s, kTanhBriefNumeratorTerms) / horner(s, kTanhBriefDenominatorTerms);
+}
+
+/// x / (1 + power).
+template <template <class> class V, class T, class Terms>
+V<T> over_one_plus(V<T> x, const Exp2Parts<V, T>& power, const Terms& terms) {
+  return x / fma(power.scale(), power.significand(terms), V<T>(T(1)));
+}
+
+/// Within plus or minus this, the power of two in e^x is normal.
+template <class T>
+inline constexpr T kLogisticRange = by_precision<T>(87, 708);
+
+/// Clamps sigmoid's argument. At the low end e^-x is infinite, so the result is exactly zero.
+template <template <class> class V, class T>
+V<T> sigmoid_argument(V<T> x) {
+  return no_more_than(no_less_than(x, -kExpOverflow<T>), kLogisticRange<T>);
+}
+
+/// Within 3 ULP.
+template <template <class> class V, class T>
+V<T> sigmoid(V<T> x) {
+  return over_one_plus(V<T>(T(1)), split_exp<-1>(sigmoid_argument(x)), kExp2Terms<T>);
+}
+
+/// Within half an ULP of float16.
+template <template <class> class V>
+V<float> sigmoid_brief(V<float> x) {
+  const auto power = split_exp2(sigmoid_argument(x), V<float>(-kLog2e<float>));
+  return over_one_plus(V<float>(1.0f), power, kExp2BriefTerms);
+}
+
+/// Within 3 ULP.
+template <template <class> class V, class T>
+V<T> silu(V<T> x) {
+  x = zero_below(x, -kLogisticRange<T>);
+  return over_one_plus(x, split_exp<-1>(capped_by_bits(x, kLogisticRange<T>)), kExp2Terms<T>);
+}
+
+/// Within half an ULP of float16.
+template <template <class> class V>
+V<float> silu_brief(V<float> x) {
+  x = zero_below(x, -kLogisticRange<float>);
+  const auto power = split_exp2(capped_by_bits(x, kLogisticRange<float>), V<float>(-kLog2e<float>));
+  return over_one_plus(x, power, kExp2BriefTerms);
+}
+
+/// x (1 + tanh u) / 2 with u = sqrt(2 / pi) (x + 0.044715 x^3), written as x / (1 + e^-2u), which
+/// does not cancel for negative x.
+template <template <class> class V, class T, class Terms>
+V<T> gelu_tanh_with(V<T> x, const Terms& exp2_terms) {
+  constexpr T kLinear = T(-2.302208198144325);   // -2 sqrt(2 / pi) log2(e)
+  constexpr T kCubic = T(-0.1029432395800235);   // 0.044715 times that
+  constexpr T kRange = by_precision<T>(10, 21);  // The power of two stays normal.
+  x = zero_below(x, -kRange);
+  const V<T> bounded = capped_by_bits(x, kRange);
+  const V<T> slope = fma(bounded * bounded, V<T>(kCubic), V<T>(kLinear));
+  return over_one_plus(x, split_exp2(bounded, slope), exp2_terms);
+}
+
+/// Within 3 ULP.
+template <template <class> class V, class T>
+V<T> gelu_tanh(V<T> x) {
+  return gelu_tanh_with(x, kExp2Terms<T>);
+}
+
+/// Within half an ULP of float16.
+template <template <class> class V>
+V<float> gelu_tanh_brief(V<float> x) {
+  return gelu_tanh_with(x, kExp2BriefTerms);
+}
+
+/// x Phi(x) in float32, as relu(x) + z Phi(z) with z = -|x|.
+///
+/// log2 Phi(z) is nearly a parabola, so Phi(z) = 2^(z P(z) - 1) keeps its relative accuracy down
+/// the whole tail with no division. z stops at -13, where the scale is exactly zero. Clamping the
+/// bits loses a NaN, but relu carries it.
+template <template <class> class V, class Terms, class Exp2Terms>
+V<float> gelu_with(V<float> x, const Terms& terms, const Exp2Terms& exp2_terms) {
+  using F = Ieee<float>;
+  const V<F::Bits> lowest = std::bit_cast<F::Bits>(-13.0f);
+  const V<float> z = bit_cast<float>(min(bit_cast<F::Bits>(x) | F::kSign, lowest));
+  const auto phi = split_exp2(z, horner(z, terms), F::kBias - 1);
+  return fma(z * phi.scale(), phi.significand(exp2_terms), zero_below(x, 0.0f));
+}
+
+/// Within 3 ULP.
+template <template <class> class V, class T>
+V<T> gelu(V<T> x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return gelu_with(x, kGeluTerms, kExp2Terms<T>);
+  } else {
+    x = zero_below(x, -40.0);
+    const V<T> center = fma(x, horner(x * x, kGeluCenterTerms), V<T>(0.5));
+    const V<T> tail = 0.5 * erfc_tail(abs(x) * 0.7071067811865476);
+    return x * select(x < -1.0, tail, select(x > 1.0, 1.0 - tail, center));
+  }
+}
+
+/// Within half an ULP of float16.
+template <template <class> class V>
+V<float> gelu_brief(V<float> x) {
+  return gelu_with(x, kGeluBriefTerms, kExp2BriefTerms);
+}
+
+/// Within 3 ULP.
+template <template <class> class V, class T>
+V<T> hardsigmoid(V<T> x) {
+  return no_more_than(no_less_than(x + T(3), T(0)), T(6)) * (T(1) / 6);
+}
+
+/// Within 3 ULP.
+template <template <class> class V, class T>
+V<T> hardswish(V<T> x) {
+  x = zero_below(x, T(-3));
+  return x * (capped_by_bits(x + T(3), T(6)) * (T(1) / 6));
+}
