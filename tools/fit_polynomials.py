@@ -18,11 +18,12 @@ Function = Callable[[mp.mpf], mp.mpf]
 
 OUTPUT = Path(__file__).resolve().parents[1] / "src/math/coefficients-inl.h"
 ROUNDED = {"float": np.float32, "double": np.float64}
+GELU_INTERCEPT = np.float32(np.sqrt(2 / np.pi) / np.log(2))
 
 
 @dataclass(frozen=True)
 class Fit:
-    """A polynomial that minimizes the largest |weight * (polynomial - target)| on an interval."""
+    """An approximation that minimizes the largest |weight * error| on an interval."""
 
     name: str
     formula: str
@@ -76,6 +77,24 @@ def solve(fit: Fit, ctype: str) -> list[float]:
         coefficients[power] = mp.mpf(float(ROUNDED[ctype](float(coefficients[power]))))
     print(f"{fit.name}<{ctype}>, degree {degree}: {np.abs(residual()).max():.3g}")
     return [float(c) for c in coefficients]
+
+
+def solve_rational(fit: Fit) -> tuple[list[float], list[float]]:
+    """P / Q in float32, of equal degrees, linearized by weighting with the previous round's Q."""
+    degree = fit.degrees["float"]
+    grid = nodes(*fit.interval)
+    target = np.array([float(fit.target(mp.mpf(x))) for x in grid])
+    weights = np.array([float(fit.weight(mp.mpf(x))) for x in grid])
+    powers = np.vander(grid, degree + 1, increasing=True)
+    basis = np.hstack([powers, -target[:, None] * powers[:, 1:]])
+    q = Polynomial([1])
+    for _ in range(8):
+        scale = weights / q(grid)
+        c = minimax(basis * scale[:, None], target * scale).astype(np.float32)
+        p, q = Polynomial(c[: degree + 1]), Polynomial([1, *c[degree + 1 :]])
+    error = np.abs(weights * (p(grid) / q(grid) - target)).max()
+    print(f"{fit.name}<float>, degrees {degree} / {degree}: {error:.3g}")
+    return list(p.coef), list(q.coef)
 
 
 def normal_cdf(z: mp.mpf) -> mp.mpf:
@@ -138,6 +157,14 @@ FITS = [
         lambda f: f**2 / mp.log1p(f),
     ),
     Fit(
+        "kTanh",
+        "tanh(r) = r (1 + s P(s)), s = r^2",
+        {"float": 1, "double": 5},
+        (0, 0.0301),
+        lambda s: (mp.tanh(mp.sqrt(s)) / mp.sqrt(s) - 1) / s,
+        lambda s: s,
+    ),
+    Fit(
         "kErfExponent",
         "-log(erfc(a)) = a + a P(a)",
         {"float": 7},
@@ -169,7 +196,6 @@ FITS = [
         lambda s: (normal_cdf(mp.sqrt(s)) - 0.5) / mp.sqrt(s),
         lambda s: mp.sqrt(s) / normal_cdf(-mp.sqrt(s)),
     ),
-    Fit("kGelu", "Phi(z) = 2^(z P(z) - 1)", {"float": 11}, (-11.7, 0), gelu_slope, gelu_weight),
     Fit(
         "kGeluBrief",
         "Phi(z) = 2^(z P(z) - 1)",
@@ -180,19 +206,24 @@ FITS = [
     ),
 ]
 
-
-def solve_tanh_brief() -> tuple[list[float], list[float]]:
-    """tanh(x) = x P(s) / Q(s), linearized by weighting with the previous round's Q."""
-    x = nodes(0, 5)
-    s, ratio = x * x, np.tanh(x) / x
-    basis = np.stack([s, s * s, -ratio * s, -ratio * s * s], axis=1)
-    denominator = Polynomial([1])
-    for _ in range(8):
-        weights = 1 / (ratio * denominator(s))
-        c = minimax(basis * weights[:, None], (ratio - 1) * weights).astype(np.float32)
-        numerator, denominator = Polynomial([1, *c[:2]]), Polynomial([1, *c[2:]])
-    print(f"kTanhBrief: {np.abs(numerator(s) / denominator(s) / ratio - 1).max():.3g}")
-    return list(numerator.coef), list(denominator.coef)
+RATIONAL_FITS = [
+    Fit(
+        "kTanhBrief",
+        "tanh(x) = x P(s) / Q(s), s = x^2",
+        {"float": 2},
+        (0, 25),
+        lambda s: mp.tanh(mp.sqrt(s)) / mp.sqrt(s),
+        lambda s: mp.sqrt(s) / mp.tanh(mp.sqrt(s)),
+    ),
+    Fit(
+        "kGelu",
+        "Phi(z) = 2^(z (kGeluIntercept + z P(z) / Q(z)) - 1)",
+        {"float": 3},
+        (-13, 0),
+        lambda z: (gelu_slope(z) - float(GELU_INTERCEPT)) / z,
+        lambda z: z * gelu_weight(z),
+    ),
+]
 
 
 def declare(name: str, formula: str, tables: dict[str, Sequence[float]]) -> Iterator[str]:
@@ -216,9 +247,11 @@ def main() -> None:
     lines = ["// Written by tools/fit_polynomials.py; do not edit. The constant term comes first."]
     for fit in FITS:
         lines += declare(fit.name, fit.formula, {ctype: solve(fit, ctype) for ctype in fit.degrees})
-    for part, table in zip(("Numerator", "Denominator"), solve_tanh_brief(), strict=True):
-        formula = f"The {part.lower()} of tanh(x) / x, in s = x^2"
-        lines += declare(f"kTanhBrief{part}", formula, {"float": table})
+    for fit in RATIONAL_FITS:
+        p, q = solve_rational(fit)
+        lines += declare(f"{fit.name}Numerator", f"P in {fit.formula}", {"float": p})
+        lines += declare(f"{fit.name}Denominator", "Its Q", {"float": q})
+    lines.append(f"\ninline constexpr float kGeluIntercept = {GELU_INTERCEPT!s}f;")
     OUTPUT.write_text("\n".join(lines) + "\n")
     subprocess.run(["clang-format", "-i", OUTPUT], check=True)
 

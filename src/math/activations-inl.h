@@ -2,12 +2,21 @@
 
 /// Within 3 ULP.
 ///
-/// (e^2a - 1) / (e^2a + 1) for a = |x|. Through expm1 it is accurate near zero too.
+/// With x = n ln(2) / 2 + r, the first part has tanh (2^n - 1) / (2^n + 1), and the addition
+/// formula joins it to a short series for tanh r. Near zero n is 0 and the series is the result.
 template <template <class> class V, class T>
 V<T> tanh(V<T> x) {
-  const V<T> a = no_more_than(abs(x), by_precision<T>(10, 20));
-  const V<T> grown = expm1_in_range(a + a);
-  return with_sign_of(grown / (grown + T(2)), x);
+  constexpr T kSaturated = by_precision<T>(10, 20);
+  x = no_more_than(no_less_than(x, -kSaturated), kSaturated);
+  const V<T> rounder = Ieee<T>::kRounder + T(Ieee<T>::kBias);
+  const V<T> rounded = fma(x, V<T>(2 * kLog2e<T>), rounder);
+  const V<T> r = fma(rounded - rounder, V<T>(-kLn2<T> / 2), x);
+  const V<T> s = r * r;
+  const V<T> tanh_r = r * fma(horner(s, kTanhTerms<T>), s, V<T>(T(1)));
+  const V<T> scale = from_exponent_field<T>(bit_cast<typename Ieee<T>::Bits>(rounded));
+  const V<T> less = -(T(1) - scale);  // -0 when n is 0, so that a zero keeps its sign.
+  const V<T> more = scale + T(1);
+  return fma(more, tanh_r, less) / fma(less, tanh_r, more);
 }
 
 /// Within half an ULP of float16.
@@ -89,23 +98,29 @@ V<float> gelu_tanh_brief(V<float> x) {
 
 /// x Phi(x) in float32, as relu(x) + z Phi(z) with z = -|x|.
 ///
-/// log2 Phi(z) is nearly a parabola, so Phi(z) = 2^(z P(z) - 1) keeps its relative accuracy down
-/// the whole tail with no division. z stops at -13, where the scale is exactly zero. Clamping the
-/// bits loses a NaN, but relu carries it.
-template <template <class> class V, class Terms, class Exp2Terms>
-V<float> gelu_with(V<float> x, const Terms& terms, const Exp2Terms& exp2_terms) {
-  using F = Ieee<float>;
-  const V<F::Bits> lowest = std::bit_cast<F::Bits>(-13.0f);
-  const V<float> z = bit_cast<float>(min(bit_cast<F::Bits>(x) | F::kSign, lowest));
-  const auto phi = split_exp2(z, horner(z, terms), F::kBias - 1);
+/// log2 Phi(z) is nearly a parabola, so Phi(z) = 2^(z slope - 1) with a nearly linear `slope` keeps
+/// its relative accuracy down the whole tail.
+template <template <class> class V, class Terms>
+V<float> gelu_with(V<float> x, V<float> z, V<float> slope, const Terms& exp2_terms) {
+  const auto phi = split_exp2(z, slope, Ieee<float>::kBias - 1);
   return fma(z * phi.scale(), phi.significand(exp2_terms), zero_below(x, 0.0f));
+}
+
+/// -|x|, stopped at -13, where the scale of Phi is exactly zero. A NaN is lost, but relu keeps it.
+template <template <class> class V>
+V<float> gelu_argument(V<float> x) {
+  const V<std::uint32_t> lowest = std::bit_cast<std::uint32_t>(-13.0f);
+  return bit_cast<float>(min(bit_cast<std::uint32_t>(x) | Ieee<float>::kSign, lowest));
 }
 
 /// Within 3 ULP.
 template <template <class> class V, class T>
 V<T> gelu(V<T> x) {
   if constexpr (std::is_same_v<T, float>) {
-    return gelu_with(x, kGeluTerms, kExp2Terms<T>);
+    // A polynomial this accurate would cancel in the tail. Here all terms of a sum share a sign.
+    const V<T> z = gelu_argument(x);
+    const V<T> bend = horner(z, kGeluNumeratorTerms) / horner(z, kGeluDenominatorTerms);
+    return gelu_with(x, z, fma(z, bend, V<T>(kGeluIntercept)), kExp2Terms<T>);
   } else {
     x = zero_below(x, -40.0);
     const V<T> center = fma(x, horner(x * x, kGeluCenterTerms), V<T>(0.5));
@@ -117,7 +132,8 @@ V<T> gelu(V<T> x) {
 /// Within half an ULP of float16.
 template <template <class> class V>
 V<float> gelu_brief(V<float> x) {
-  return gelu_with(x, kGeluBriefTerms, kExp2BriefTerms);
+  const V<float> z = gelu_argument(x);
+  return gelu_with(x, z, horner(z, kGeluBriefTerms), kExp2BriefTerms);
 }
 
 /// Within 3 ULP.

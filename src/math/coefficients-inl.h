@@ -58,6 +58,14 @@ inline constexpr auto kLog1pTerms<double> = std::array{-0.5,
                                                        0.056835272104921036,
                                                        -0.02414621818019881};
 
+// tanh(r) = r (1 + s P(s)), s = r^2. Fitted by tools/fit_polynomials.py.
+template <class T>
+inline constexpr auto kTanhTerms = std::array{-0.33331266f, 0.13110264f};
+template <>
+inline constexpr auto kTanhTerms<double> =
+    std::array{-0.33333333333332477, 0.13333333332779052,  -0.05396825277370453,
+               0.021869370084220924, -0.00885728735620454, 0.0034445702577745392};
+
 // -log(erfc(a)) = a + a P(a). Fitted by tools/fit_polynomials.py.
 inline constexpr auto kErfExponentTerms =
     std::array{0.12837921f,    0.63661623f,   0.10281739f,     -0.01933354f,
@@ -85,18 +93,22 @@ inline constexpr auto kGeluCenterTerms = std::array{
     2.219670666486162e-09,  -8.871166958983209e-11};
 
 // Phi(z) = 2^(z P(z) - 1). Fitted by tools/fit_polynomials.py.
-inline constexpr auto kGeluTerms =
-    std::array{1.1511066f,      -0.45919558f,    0.05253023f,     0.0070935013f,
-               0.00012703099f,  -0.00021955858f, -6.110476e-05f,  -9.143807e-06f,
-               -8.5591154e-07f, -4.9888477e-08f, -1.6582928e-09f, -2.40319e-11f};
-
-// Phi(z) = 2^(z P(z) - 1). Fitted by tools/fit_polynomials.py.
 inline constexpr auto kGeluBriefTerms =
     std::array{1.1499184f,     -0.4620542f,    0.05071785f,  0.0071658515f,
                0.00065167516f, 3.3328473e-05f, 7.194803e-07f};
 
-// The numerator of tanh(x) / x, in s = x^2. Fitted by tools/fit_polynomials.py.
-inline constexpr auto kTanhBriefNumeratorTerms = std::array{1.0f, 0.102735855f, 0.00067790155f};
+// P in tanh(x) = x P(s) / Q(s), s = x^2. Fitted by tools/fit_polynomials.py.
+inline constexpr auto kTanhBriefNumeratorTerms = std::array{0.999948f, 0.10241771f, 0.0006705657f};
 
-// The denominator of tanh(x) / x, in s = x^2. Fitted by tools/fit_polynomials.py.
-inline constexpr auto kTanhBriefDenominatorTerms = std::array{1.0f, 0.4358479f, 0.012903856f};
+// Its Q. Fitted by tools/fit_polynomials.py.
+inline constexpr auto kTanhBriefDenominatorTerms = std::array{1.0f, 0.43543252f, 0.012819891f};
+
+// P in Phi(z) = 2^(z (kGeluIntercept + z P(z) / Q(z)) - 1). Fitted by tools/fit_polynomials.py.
+inline constexpr auto kGeluNumeratorTerms =
+    std::array{-0.45922652f, 0.3037271f, -0.083542824f, 0.0087916795f};
+
+// Its Q. Fitted by tools/fit_polynomials.py.
+inline constexpr auto kGeluDenominatorTerms =
+    std::array{1.0f, -0.5472704f, 0.13441175f, -0.012196736f};
+
+inline constexpr float kGeluIntercept = 1.1511041f;

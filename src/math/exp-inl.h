@@ -62,8 +62,8 @@ V<T> exp(V<T> x) {
 /// e^x - 1, for an x whose power of two is normal.
 ///
 /// With x = n ln 2 + r this is 2^n (e^r - 1) + (2^n - 1). Near zero n is 0 and r is x itself, so
-/// nothing cancels. `Wide` serves large x: it adds the rest of ln 2, which saturating callers never
-/// feel, and returns half the value, so that 2^n cannot overflow before the result does.
+/// nothing cancels. `Wide` serves large x: it adds the rest of ln 2, which negative x never
+/// feels, and returns half the value, so that 2^n cannot overflow before the result does.
 template <bool Wide = false, template <class> class V, class T>
 V<T> expm1_in_range(V<T> x) {
   const V<T> rounder = Ieee<T>::kRounder + T(Ieee<T>::kBias - (Wide ? 1 : 0));
