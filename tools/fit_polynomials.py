@@ -17,7 +17,7 @@ Array = NDArray[np.float64]
 Function = Callable[[mp.mpf], mp.mpf]
 
 OUTPUT = Path(__file__).resolve().parents[1] / "src/math/coefficients-inl.h"
-ROUNDED = {"float": np.float32, "double": np.float64}
+ROUNDED: dict[str, type[np.float32 | np.float64]] = {"float": np.float32, "double": np.float64}
 GELU_INTERCEPT = np.float32(np.sqrt(2 / np.pi) / np.log(2))
 
 

@@ -1,6 +1,6 @@
 // The smooth activations and their piecewise-linear cousins.
 
-/// Within 3 ULP.
+/// Worst error: 2.6 ULP in float32, 2.7 in float64.
 ///
 /// With x = n ln(2) / 2 + r, the first part has tanh (2^n - 1) / (2^n + 1), and the addition
 /// formula joins it to a short series for tanh r. Near zero n is 0 and the series is the result.
@@ -19,7 +19,7 @@ V<T> tanh(V<T> x) {
   return fma(more, tanh_r, less) / fma(less, tanh_r, more);
 }
 
-/// Within half an ULP of float16.
+/// Worst error: 0.11 ULP of float16 or bfloat16, before rounding.
 template <template <class> class V>
 V<float> tanh_brief(V<float> x) {
   x = no_more_than(no_less_than(x, -5.0f), 5.0f);
@@ -43,27 +43,27 @@ V<T> sigmoid_argument(V<T> x) {
   return no_more_than(no_less_than(x, -kExpOverflow<T>), kLogisticRange<T>);
 }
 
-/// Within 3 ULP.
+/// Worst error: 2.5 ULP in float32, 2.4 in float64.
 template <template <class> class V, class T>
 V<T> sigmoid(V<T> x) {
   return over_one_plus(V<T>(T(1)), split_exp<-1>(sigmoid_argument(x)), kExp2Terms<T>);
 }
 
-/// Within half an ULP of float16.
+/// Worst error: 0.17 ULP of float16 or bfloat16, before rounding.
 template <template <class> class V>
 V<float> sigmoid_brief(V<float> x) {
   const auto power = split_exp2(sigmoid_argument(x), V<float>(-kLog2e<float>));
   return over_one_plus(V<float>(1.0f), power, kExp2BriefTerms);
 }
 
-/// Within 3 ULP.
+/// Worst error: 2.4 ULP in float32, 2.5 in float64.
 template <template <class> class V, class T>
 V<T> silu(V<T> x) {
   x = zero_below(x, -kLogisticRange<T>);
   return over_one_plus(x, split_exp<-1>(capped_by_bits(x, kLogisticRange<T>)), kExp2Terms<T>);
 }
 
-/// Within half an ULP of float16.
+/// Worst error: 0.21 ULP of float16 or bfloat16, before rounding.
 template <template <class> class V>
 V<float> silu_brief(V<float> x) {
   x = zero_below(x, -kLogisticRange<float>);
@@ -84,13 +84,13 @@ V<T> gelu_tanh_with(V<T> x, const Terms& exp2_terms) {
   return over_one_plus(x, split_exp2(bounded, slope), exp2_terms);
 }
 
-/// Within 3 ULP.
+/// Worst error: 2.2 ULP in float32, 2.8 in float64; below -1, relative 6.6e-6 and 5.2e-14.
 template <template <class> class V, class T>
 V<T> gelu_tanh(V<T> x) {
   return gelu_tanh_with(x, kExp2Terms<T>);
 }
 
-/// Within half an ULP of float16.
+/// Worst error: 0.21 ULP of float16 or bfloat16, before rounding.
 template <template <class> class V>
 V<float> gelu_tanh_brief(V<float> x) {
   return gelu_tanh_with(x, kExp2BriefTerms);
@@ -113,7 +113,7 @@ V<float> gelu_argument(V<float> x) {
   return bit_cast<float>(min(bit_cast<std::uint32_t>(x) | Ieee<float>::kSign, lowest));
 }
 
-/// Within 3 ULP.
+/// Worst error: 2.2 ULP in float32, 2.1 in float64; below -1, relative 2.6e-5 and 6.7e-14.
 template <template <class> class V, class T>
 V<T> gelu(V<T> x) {
   if constexpr (std::is_same_v<T, float>) {
@@ -129,20 +129,20 @@ V<T> gelu(V<T> x) {
   }
 }
 
-/// Within half an ULP of float16.
+/// Worst error: 0.41 ULP of float16 or bfloat16, before rounding.
 template <template <class> class V>
 V<float> gelu_brief(V<float> x) {
   const V<float> z = gelu_argument(x);
   return gelu_with(x, z, horner(z, kGeluBriefTerms), kExp2BriefTerms);
 }
 
-/// Within 3 ULP.
+/// Worst error: 1.4 ULP in float32, 1.4 in float64.
 template <template <class> class V, class T>
 V<T> hardsigmoid(V<T> x) {
   return no_more_than(no_less_than(x + T(3), T(0)), T(6)) * (T(1) / 6);
 }
 
-/// Within 3 ULP.
+/// Worst error: 2.5 ULP in float32, 2.5 in float64.
 template <template <class> class V, class T>
 V<T> hardswish(V<T> x) {
   x = zero_below(x, T(-3));

@@ -11,7 +11,7 @@ V<double> erfc_tail(V<double> a) {
   return horner((a - 3.0) / shifted, kErfcTailTerms) / shifted * exp(-(a * a));
 }
 
-/// Within 3 ULP.
+/// Worst error: 2.5 ULP in float32, 1.3 in float64.
 ///
 /// In float32 one formula covers every input: erf(a) = -expm1(log(erfc(a))), whose logarithm is
 /// nearly a parabola through zero. In float64 that polynomial would cancel, so the centre and the

@@ -4,7 +4,8 @@
 // <cstdint>, <limits> and <type_traits>. So these files have no guard and no namespace.
 //
 // A float32 error stated here is the worst over all inputs; a float64 error is sampled. The
-// `_brief` functions serve float32 results that are at once rounded to 16 bits or fewer.
+// `_brief` functions serve float32 results that are at once rounded to 16 bits or fewer. In the
+// negative tail of sigmoid, silu and gelu, a result under 1e-30 may lie nearer to zero.
 
 // clang-format off
 #include "math/coefficients-inl.h"
