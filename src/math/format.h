@@ -11,6 +11,8 @@ struct CastSpec {
   DType from, to;
   Rounding rounding;
   bool saturate;
+
+  bool operator==(const CastSpec&) const = default;
 };
 
 /// How a float format spells the values that are not finite.

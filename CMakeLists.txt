@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.22)
+project(lanewise VERSION 0.1.0 LANGUAGES CXX)
+
+option(LANEWISE_PYTHON "Build the Python module" OFF)
+option(LANEWISE_TESTS "Build the C++ tests and examples" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# A contracted multiply and add would give other bits than the same graph gives on a GPU.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-semantic-interposition)
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h REQUIRED)
+find_library(HIGHWAY_LIBRARY hwy REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS
+  src/core/*.cpp src/graph/*.cpp src/codegen/*.cpp src/plan/*.cpp src/ops/*.cpp src/verify/*.cpp
+  src/backends/*.cpp src/backends/cpu/*.cpp src/backends/cuda/*.cpp)
+add_library(lanewise SHARED ${sources})
+add_library(lanewise::lanewise ALIAS lanewise)
+target_compile_features(lanewise PUBLIC cxx_std_20)
+target_include_directories(lanewise
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src ${HIGHWAY_INCLUDE_DIR})
+target_link_libraries(lanewise PRIVATE ${HIGHWAY_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+# The interpreter's plain loops are left to the vectorizer.
+file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/interpreter.cpp src/verify/*.cpp)
+set_source_files_properties(${vectorized} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+target_link_options(lanewise PRIVATE LINKER:-Bsymbolic-functions)
+
+if(LANEWISE_PYTHON)
+  add_subdirectory(python)
+endif()
+
+if(LANEWISE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+
+if(NOT SKBUILD)
+  include(CMakePackageConfigHelpers)
+  set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/lanewise)
+  write_basic_package_version_file(lanewise-config-version.cmake COMPATIBILITY SameMajorVersion)
+  install(TARGETS lanewise EXPORT lanewise)
+  install(DIRECTORY include/ TYPE INCLUDE)
+  install(EXPORT lanewise NAMESPACE lanewise:: FILE lanewise-config.cmake DESTINATION ${package_dir})
+  install(FILES ${PROJECT_BINARY_DIR}/lanewise-config-version.cmake DESTINATION ${package_dir})
+endif()

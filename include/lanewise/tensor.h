@@ -1,0 +1,114 @@
+// Tensors, and the borrowed forms in which a call takes them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "lanewise/device.h"
+#include "lanewise/dtype.h"
+
+namespace lanewise {
+
+inline constexpr int kMaxRank = 32;
+
+using Shape = std::vector<int64_t>;
+
+/// A tensor's description, borrowed for a moment. Strides count elements. The default is no tensor.
+struct View {
+  void* data = nullptr;
+  const int64_t* shape = nullptr;
+  const int64_t* strides = nullptr;
+  int16_t rank = -1;
+  DType dtype = DType::Float32;
+  bool writable = true;
+  Device device;
+
+  bool present() const { return rank >= 0; }
+};
+
+/// A view of the caller's memory, or memory of its own. Copies share the elements.
+class Tensor {
+ public:
+  /// No tensor: a gap in an optional list.
+  Tensor() = default;
+
+  /// Without strides the layout is row-major. `owner` lives as long as any copy does.
+  Tensor(void* data, DType dtype, Shape shape, Shape strides = {}, Device device = {},
+         std::shared_ptr<void> owner = {});
+
+  /// A view that no operation will write to.
+  Tensor(const void* data, DType dtype, Shape shape, Shape strides = {}, Device device = {},
+         std::shared_ptr<void> owner = {});
+
+  /// Uninitialized memory. Strides, if given, must not be negative.
+  static Tensor empty(Shape shape, DType dtype, Device device = {}, Shape strides = {});
+  static Tensor zeros(Shape shape, DType dtype, Device device = {}, Shape strides = {});
+
+  void* data() const { return data_; }
+  DType dtype() const { return dtype_; }
+  Device device() const { return device_; }
+  const Shape& shape() const { return shape_; }
+  const Shape& strides() const { return strides_; }
+  bool writable() const { return writable_; }
+  const std::shared_ptr<void>& owner() const { return owner_; }
+  int64_t size() const;
+
+  /// Another view of the same memory, `offset` elements on. It must stay within that memory.
+  Tensor as_strided(Shape shape, Shape strides, int64_t offset = 0) const;
+
+  /// This tensor if it is on `device` already; otherwise a copy with the same layout, made after
+  /// the work on `stream` and complete on return.
+  Tensor to(Device device, Stream stream = {}) const;
+
+  View view() const {
+    const auto rank = static_cast<int16_t>(present_ ? static_cast<int>(shape_.size()) : -1);
+    return {data_, shape_.data(), strides_.data(), rank, dtype_, writable_, device_};
+  }
+
+ private:
+  void* data_ = nullptr;
+  Shape shape_;
+  Shape strides_;
+  std::shared_ptr<void> owner_;
+  // The elements that views may reach, counted from data_.
+  int64_t first_ = 0;
+  int64_t end_ = 0;
+  DType dtype_ = DType::Float32;
+  Device device_;
+  bool writable_ = true;
+  bool present_ = false;
+};
+
+/// A tensor or a list of tensors, borrowed for one call. The default is neither.
+class Tensors {
+ public:
+  /// Describes one tensor of a foreign list. The view need last only until the next fetch.
+  using Fetch = View (*)(const void* list, size_t index);
+
+  Tensors() = default;
+  Tensors(const void* list, Fetch fetch, size_t size, bool is_list)
+      : list_(list), fetch_(fetch), size_(size), is_list_(is_list) {}
+  Tensors(const Tensor& tensor) : Tensors(&tensor, fetch_tensor, 1, false) {}
+  Tensors(std::span<const Tensor> list) : Tensors(list.data(), fetch_tensor, list.size(), true) {}
+  Tensors(const std::vector<Tensor>& list) : Tensors(std::span(list)) {}
+
+  explicit operator bool() const { return fetch_ != nullptr; }
+  bool is_list() const { return is_list_; }
+  size_t size() const { return size_; }
+  View operator[](size_t index) const { return fetch_(list_, index); }
+
+ private:
+  static View fetch_tensor(const void* list, size_t index) {
+    return static_cast<const Tensor*>(list)[index].view();
+  }
+
+  const void* list_ = nullptr;
+  Fetch fetch_ = nullptr;
+  size_t size_ = 0;
+  bool is_list_ = false;
+};
+
+}  // namespace lanewise

@@ -1,0 +1,151 @@
+// The value that a kernel's body computes with. Running the body once records its graph.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "lanewise/dtype.h"
+
+namespace lanewise {
+
+/// One element of a tensor, or a scalar. It is valid only while the body that made it runs.
+///
+/// Types promote as in PyTorch. Floats of up to 32 bits compute in float32 and round when stored
+/// or cast; integers wrap. Expressions of numbers alone are evaluated on the host in 64 bits.
+class Value {
+ public:
+  /// The weaker of two values of one kind takes the other's dtype.
+  enum class Strength : uint8_t { Number, Scalar, Tensor };
+
+  /// An argument that the caller left out.
+  Value() = default;
+  Value(bool constant);
+  template <std::floating_point T>
+  Value(T constant) : Value(number(static_cast<double>(constant))) {}
+  template <std::signed_integral T>
+  Value(T constant) : Value(number(static_cast<int64_t>(constant))) {}
+  template <std::unsigned_integral T>
+  Value(T constant) : Value(number(static_cast<uint64_t>(constant))) {}
+  Value(int node, DType dtype, Strength strength, int parameter = -1);
+
+  bool present() const { return node_ >= 0; }
+  DType dtype() const { return dtype_; }
+  Strength strength() const { return strength_; }
+  /// The place among the kernel's parameters, or -1 for a computed value.
+  int parameter() const { return parameter_; }
+  int node() const;
+
+  /// The value of a bool or integer that is known while tracing.
+  std::optional<int64_t> constant() const;
+
+  /// Only a constant can steer an `if`; any other value throws, and points to `where`.
+  explicit operator bool() const;
+
+ private:
+  static Value number(double constant);
+  static Value number(int64_t constant);
+  static Value number(uint64_t constant);
+
+  int node_ = -1;
+  uint32_t trace_ = 0;
+  int16_t parameter_ = -1;
+  DType dtype_ = DType::Float32;
+  Strength strength_ = Strength::Number;
+};
+
+Value operator+(Value a, Value b);
+Value operator-(Value a, Value b);
+Value operator*(Value a, Value b);
+/// True division: integers give float32.
+Value operator/(Value a, Value b);
+Value operator-(Value x);
+/// For integers, as in Python. A zero divisor gives zero.
+Value floor_divide(Value a, Value b);
+Value remainder(Value a, Value b);
+
+Value operator==(Value a, Value b);
+Value operator!=(Value a, Value b);
+Value operator<(Value a, Value b);
+Value operator<=(Value a, Value b);
+Value operator>(Value a, Value b);
+Value operator>=(Value a, Value b);
+
+Value operator&(Value a, Value b);
+Value operator|(Value a, Value b);
+Value operator^(Value a, Value b);
+Value operator~(Value x);
+Value operator!(Value x);
+/// A count that is negative or past the width shifts every bit out.
+Value operator<<(Value x, Value count);
+Value operator>>(Value x, Value count);
+
+Value where(Value condition, Value a, Value b);
+/// NaN if either is NaN, and `a` if they are equal.
+Value min(Value a, Value b);
+Value max(Value a, Value b);
+Value abs(Value x);
+/// -1, 0 or 1; NaN for NaN.
+Value sign(Value x);
+Value isnan(Value x);
+Value isfinite(Value x);
+/// To the nearest integer, ties to even.
+Value round(Value x);
+Value floor(Value x);
+Value ceil(Value x);
+
+/// a * b + c, rounded once. Nothing else is ever fused.
+Value fma(Value a, Value b, Value c);
+/// From `start` at weight 0 to `end` at weight 1, exact at both.
+Value lerp(Value start, Value end, Value weight);
+Value sqrt(Value x);
+Value rsqrt(Value x);
+Value exp(Value x);
+Value expm1(Value x);
+Value log(Value x);
+Value erf(Value x);
+
+/// One rounding: toward zero by default for an integer result, and nearest-even otherwise.
+/// Stochastic rounding takes 32 bits of `noise`, by default `random_bits(0)`.
+Value cast(Value x, DType dtype, std::optional<Rounding> rounding = {}, bool saturate = false,
+           Value noise = {});
+/// `x` as the computation holds it beside `other`: converted, but not rounded to a storage type.
+Value promote(Value x, Value other);
+Value bitcast(Value x, DType dtype);
+
+/// The element's index in the output's memory order, as uint64.
+Value element_index();
+/// The tensor's place in its list, as uint32.
+Value tensor_index();
+/// Hashes an integer into a uint32 state: one round for up to 32 bits, two for 64.
+Value mix(Value state, Value integer);
+/// uint32 noise from a seed, the tensor's index and the element's index.
+Value random_bits(Value seed);
+
+/// Whether a reduction spans the whole list or one tensor.
+enum class Over : uint8_t { All, Tensor };
+
+/// Sums follow one fixed tree on every device. Floats add in `accumulator()`, integers in 64 bits.
+Value sum(Value x, Over over = Over::All);
+/// The largest element, for floats in `accumulator()`: NaN if any is NaN. Of no elements it is the
+/// type's lowest value, or zero for `amax(abs(x))` of floats.
+Value amax(Value x, Over over = Over::All);
+/// float64 if any tensor of the call is float64, and otherwise float32.
+DType accumulator();
+
+/// Writes to a parameter in place. A scalar parameter takes a value that does not vary by element:
+/// it is computed once per tensor before the elements, or after them if it uses a reduction.
+void assign(Value parameter, Value value);
+/// Sets a one-element flag to 1 if the condition holds anywhere. It is never cleared.
+void raise_if(Value condition, Value flag);
+/// Like an early return: if the scalar is not zero, nothing that follows is written.
+void skip_if(Value condition);
+
+/// Refuses the call unless a condition on numbers holds: "lr is -1, but <need>". A condition that
+/// only the device can see is not checked.
+void require(Value condition, Value subject, std::string_view need);
+/// Refuses a parameter's dtype: "x has dtype int32, but <need>".
+[[noreturn]] void refuse_dtype(Value subject, std::string_view need);
+
+}  // namespace lanewise

@@ -1,0 +1,78 @@
+// What a back end provides. It runs programs, and knows no operation.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "lanewise/device.h"
+
+namespace lanewise {
+
+struct Program;
+
+/// A program compiled for one device.
+struct Executable {
+  virtual ~Executable() = default;
+  /// The elements that one workgroup or task takes, where the program leaves that open.
+  int64_t chunk = 0;
+};
+
+/// One run of a program over a table; codegen/program.h has the table's format.
+struct Launch {
+  const Executable* executable;
+  std::span<const uint64_t> table;
+  uint32_t rows;
+  uint32_t chunks;
+};
+
+/// A call's launches, in order.
+struct Work {
+  std::span<const Launch> launches;
+  size_t scratch_bytes;
+  /// Completes the tables, given the address of the scratch memory.
+  std::function<void(uint64_t scratch)> fill;
+};
+
+/// An open device. Any thread may use it.
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+
+  virtual std::string description() const = 0;
+  /// Whether transposed operands should be walked in square tiles.
+  virtual bool prefers_tiles() const { return true; }
+
+  virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
+  /// Copies follow the work on `stream`, and are complete on return.
+  virtual void upload(void* to, const void* host, size_t bytes, Stream stream) = 0;
+  virtual void download(void* host, const void* from, size_t bytes, Stream stream) = 0;
+  virtual void synchronize(Stream stream) = 0;
+
+  /// Called with setup_mutex() held.
+  virtual std::shared_ptr<const Executable> compile(const Program& program) = 0;
+  /// No other call touches the work's scratch until its last launch has ended.
+  virtual void submit(Stream stream, const Work& work) = 0;
+  virtual size_t scratch_bytes() = 0;
+};
+
+struct Backend {
+  std::string_view name;
+  int dlpack_type;
+  /// Loads the driver. Throws a DeviceError that says what to install, rather than return zero.
+  int (*count)();
+  std::unique_ptr<Runtime> (*open)(int index);
+  std::string (*emit)(const Program& program);
+};
+
+/// Every back end of this build, the CPU first.
+std::span<const Backend* const> backends();
+const Backend& backend_named(std::string_view name);
+
+/// Opens a device when it is first used.
+Runtime& runtime(Device device);
+
+}  // namespace lanewise

@@ -1,0 +1,118 @@
+#include "lanewise/device.h"
+
+#include <array>
+#include <atomic>
+#include <charconv>
+
+#include "core/backend.h"
+#include "core/lock.h"
+#include "core/text.h"
+#include "lanewise/error.h"
+
+namespace lanewise {
+namespace {
+
+constexpr int kMaxBackends = 8;
+constexpr int kMaxDevices = 256;
+
+Device device_of(size_t backend, int index) {
+  Device device;
+  device.backend = static_cast<uint8_t>(backend);
+  device.index = static_cast<uint8_t>(index);
+  return device;
+}
+
+}  // namespace
+
+Device::Device(std::string_view name) {
+  const std::string_view kind = name.substr(0, name.find(':'));
+  bool well_formed = true;
+  if (kind != name) {
+    const char* end = name.data() + name.size();
+    const auto parsed = std::from_chars(name.data() + kind.size() + 1, end, index);
+    well_formed = parsed.ec == std::errc() && parsed.ptr == end;
+  }
+  while (backend < backends().size() && backends()[backend]->name != kind) ++backend;
+  if (!well_formed || backend == backends().size() || (is_host() && index != 0)) {
+    throw ValueError(text("device is '", name, "', but must be one of ", join(devices())));
+  }
+}
+
+Device Device::from_dlpack(int type, int index) {
+  const auto all = backends();
+  for (size_t backend = 0; backend < all.size(); ++backend) {
+    if (all[backend]->dlpack_type == type) return device_of(backend, backend == 0 ? 0 : index);
+  }
+  throw ValueError(text("is on DLPack device type ", type, ", which has no back end"));
+}
+
+int Device::dlpack_type() const { return backends()[backend]->dlpack_type; }
+
+std::string Device::str() const {
+  return is_host() ? "cpu" : text(backends()[backend]->name, ":", index);
+}
+
+const Backend& backend_named(std::string_view name) {
+  std::vector<std::string_view> choices;
+  for (const Backend* backend : backends()) {
+    if (backend->name == name) return *backend;
+    choices.push_back(backend->name);
+  }
+  throw ValueError(text("backend is '", name, "', but must be one of ", join(choices)));
+}
+
+Runtime& runtime(Device device) {
+  // Never closed: at exit a driver may already be gone.
+  static std::array<std::array<std::atomic<Runtime*>, kMaxDevices>, kMaxBackends> opened;
+  std::atomic<Runtime*>& entry = opened.at(device.backend)[device.index];
+  if (Runtime* open = entry.load(std::memory_order_acquire)) return *open;
+
+  const std::scoped_lock lock(setup_mutex());
+  if (entry.load() == nullptr) {
+    const Backend& backend = *backends()[device.backend];
+    if (device.index >= backend.count()) {
+      throw ValueError(text("device is '", device, "', but must be one of ", join(devices())));
+    }
+    entry.store(backend.open(device.index).release(), std::memory_order_release);
+  }
+  return *entry.load();
+}
+
+std::vector<Device> devices() {
+  std::vector<Device> found;
+  for (size_t backend = 0; backend < backends().size(); ++backend) {
+    try {
+      const int count = backends()[backend]->count();
+      for (int index = 0; index < count; ++index) found.push_back(device_of(backend, index));
+    } catch (const DeviceError&) {
+      continue;  // describe_devices says why
+    }
+  }
+  return found;
+}
+
+std::string describe_devices() {
+  std::string lines;
+  const auto add = [&](std::string label, const std::string& description) {
+    label.resize(10, ' ');
+    lines += label + description + '\n';
+  };
+  for (size_t backend = 0; backend < backends().size(); ++backend) {
+    try {
+      const int count = backends()[backend]->count();
+      for (int index = 0; index < count; ++index) {
+        const Device device = device_of(backend, index);
+        add(device.str(), runtime(device).description());
+      }
+    } catch (const DeviceError& error) {
+      add(std::string(backends()[backend]->name), text("no device: ", error.what()));
+    }
+  }
+  return lines;
+}
+
+void synchronize(Device device, Stream stream) { runtime(device).synchronize(stream); }
+
+size_t scratch_bytes(Device device) { return runtime(device).scratch_bytes(); }
+
+}  // namespace lanewise

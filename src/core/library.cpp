@@ -1,0 +1,57 @@
+#include "core/library.h"
+
+#include <dlfcn.h>
+#include <glob.h>
+
+#include <utility>
+
+#include "core/lock.h"
+#include "core/text.h"
+#include "lanewise/device.h"
+#include "lanewise/error.h"
+
+namespace lanewise {
+namespace {
+
+std::vector<std::string>& roots() {
+  static std::vector<std::string> folders;
+  return folders;
+}
+
+}  // namespace
+
+Library::Library(const std::vector<std::string>& candidates, std::string_view advice) {
+  for (const int only_if_loaded : {RTLD_NOLOAD, 0}) {
+    for (const std::string& candidate : candidates) {
+      handle_ = dlopen(candidate.c_str(), RTLD_NOW | RTLD_LOCAL | only_if_loaded);
+      path_ = candidate;
+      if (handle_ != nullptr) return;
+    }
+  }
+  throw DeviceError(text(candidates.front(), " could not be loaded; ", advice));
+}
+
+void* Library::symbol(const char* name) const {
+  if (void* found = dlsym(handle_, name)) return found;
+  throw DeviceError(text(path_, " is too old: it lacks ", name));
+}
+
+void add_package_folder(std::string folder) {
+  const std::scoped_lock lock(setup_mutex());
+  roots().push_back(std::move(folder));
+}
+
+std::vector<std::string> find_libraries(const std::string& pattern) {
+  const std::scoped_lock lock(setup_mutex());
+  std::vector<std::string> found;
+  for (const std::string& root : pattern.starts_with('/') ? std::vector<std::string>(1) : roots()) {
+    glob_t matches{};
+    if (glob(text(root, root.empty() ? "" : "/", pattern).c_str(), 0, nullptr, &matches) == 0) {
+      for (size_t i = matches.gl_pathc; i > 0; --i) found.emplace_back(matches.gl_pathv[i - 1]);
+    }
+    globfree(&matches);
+  }
+  return found;
+}
+
+}  // namespace lanewise

@@ -1,0 +1,36 @@
+// Drivers and run-time compilers are loaded when first used, so one build works on any machine.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lanewise {
+
+/// A shared library. It is never unloaded.
+class Library {
+ public:
+  /// Takes the first candidate that the process has loaded already, or else the first that loads.
+  /// Otherwise throws a DeviceError that ends with `advice`.
+  Library(const std::vector<std::string>& candidates, std::string_view advice);
+
+  /// Throws a DeviceError if the library lacks the function.
+  template <class Function>
+  void bind(Function*& function, const char* name) const {
+    function = reinterpret_cast<Function*>(symbol(name));
+  }
+
+  const std::string& path() const { return path_; }
+
+ private:
+  void* symbol(const char* name) const;
+
+  void* handle_ = nullptr;
+  std::string path_;
+};
+
+/// The files that match a glob pattern, newest version first. A relative pattern is tried in each
+/// folder given to `add_package_folder`.
+std::vector<std::string> find_libraries(const std::string& pattern);
+
+}  // namespace lanewise

@@ -1,0 +1,164 @@
+// A straight-line program: small records in a vector, merged when equal.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "lanewise/dtype.h"
+#include "math/format.h"
+
+namespace lanewise {
+
+// Arithmetic is on the machine types: int32, int64, uint32, uint64, float32 and float64. A Bool
+// node is a predicate, never memory. A node of any narrower dtype is only loaded, stored, looked
+// up, bitcast or cast.
+enum class Op : uint8_t {
+  // Leaves.
+  Constant,   // imm: its bits
+  Argument,   // imm: the parameter; only before staging
+  Position,   // the tensor's place in its list; only before staging
+  Load,       // imm: the operand
+  RowWord,    // imm: the column of the table
+  GroupWord,  // imm: the word among those that a group of rows shares
+  IndexLow,   // the two halves of the element's index in its row
+  IndexHigh,
+  Chunk,  // the chunk's index in its row
+  Code,   // each of 0 to 255, while a lookup table is filled
+
+  // Primitives. Integers wrap; a shift count is below the width; a divisor is neither 0 nor -1.
+  Add,
+  Sub,
+  Mul,
+  Div,
+  Fma,
+  Sqrt,
+  Neg,  // floats
+  Abs,
+  Min,  // integers
+  Max,
+  And,
+  Or,
+  Xor,
+  Not,
+  Shl,
+  Shr,
+  Eq,
+  Ne,
+  Lt,
+  Le,
+  Select,
+  Bitcast,  // also between uint32 and a narrower type, whose bits it holds zero-extended
+  Convert,  // as static_cast, between machine types and in range
+  Lookup,   // (entry, code): what `entry` is where Code is `code`
+  Read,     // (address)
+
+  // Named nodes, which lowering expands unless the back end claims them.
+  Cast,  // (x, noise); imm: see cast_spec
+  Call,  // imm: the Function
+
+  // Reductions. In a staged graph they cover one chunk.
+  Sum,
+  Largest,  // of unsigned integers
+
+  // Effects.
+  Skip,   // (condition): nothing else happens
+  Store,  // (x); imm: the operand
+  Raise,  // (address, value, condition): written if the condition holds for any element
+  Write,  // (address, value, condition): once for each chunk
+};
+
+constexpr bool is_leaf(Op op) { return op <= Op::Code; }
+constexpr bool is_named(Op op) { return op == Op::Cast || op == Op::Call; }
+constexpr bool is_reduction(Op op) { return op == Op::Sum || op == Op::Largest; }
+constexpr bool is_effect(Op op) { return op >= Op::Skip; }
+constexpr bool is_narrow(DType type) { return type != DType::Bool && size_of(type) < 4; }
+
+/// What a node depends on, which decides where and how often it is computed.
+enum Depends : uint8_t {
+  kOnCall = 1,       // anything but constants
+  kOnDevice = 2,     // something that the host cannot see
+  kOnTensor = 4,     // the place in the list
+  kOnChunk = 8,      // the place in the tensor, coarsely
+  kOnElement = 16,   // the place in the tensor
+  kOnCode = 32,      // the entry of a lookup table
+  kOnTotal = 64,     // a reduction; before staging, one over the whole list
+  kOnSubtotal = 128  // a reduction over one tensor
+};
+inline constexpr uint8_t kOnReduction = kOnTotal | kOnSubtotal;
+
+using Id = int;
+inline constexpr Id kNone = -1;
+
+struct Node {
+  Op op;
+  DType type;
+  std::array<Id, 3> in{kNone, kNone, kNone};
+  uint64_t imm = 0;
+  uint8_t depends = 0;
+};
+
+class Graph {
+ public:
+  static constexpr int kMaxNodes = 1 << 16;
+
+  /// Folds constants and drops what is exactly a no-op, so the result may be an existing node.
+  Id add(Node node);
+  Id add(Op op, DType type, Id a, Id b = kNone, Id c = kNone) { return add({op, type, {a, b, c}}); }
+  Id leaf(Op op, DType type, uint64_t imm = 0, uint8_t depends = 0) {
+    return add({op, type, {kNone, kNone, kNone}, imm, depends});
+  }
+  Id constant(DType type, uint64_t bits) { return leaf(Op::Constant, type, bits); }
+
+  const Node& operator[](Id id) const { return nodes_[id]; }
+  Id size() const { return static_cast<Id>(nodes_.size()); }
+  bool is_constant(Id id, uint64_t bits) const {
+    return nodes_[id].op == Op::Constant && nodes_[id].imm == bits;
+  }
+  bool contains(Op op) const;
+  std::vector<Id> effects() const;
+
+  /// Marks what the roots need. It does not look behind a node for which `stops` holds.
+  std::vector<bool> needed_by(std::span<const Id> roots,
+                              const std::function<bool(Id)>& stops = {}) const;
+
+ private:
+  Id simplify(const Node& node);
+
+  std::vector<Node> nodes_;
+  std::map<std::tuple<Op, DType, std::array<Id, 3>, uint64_t>, Id> known_;
+};
+
+/// Visits in order the nodes that the roots need, each with its operands replaced by what `emit`
+/// returned for them, and gives what it returned for the roots.
+std::vector<Id> rewrite(const Graph& from, std::span<const Id> roots,
+                        const std::function<Id(Id, const Node&)>& emit,
+                        const std::function<bool(Id)>& stops = {});
+
+/// The graph without the nodes that no effect needs.
+Graph pruned(const Graph& graph);
+
+constexpr uint64_t cast_imm(Rounding rounding, bool saturate) {
+  return static_cast<uint64_t>(rounding) << 1 | static_cast<uint64_t>(saturate);
+}
+
+inline CastSpec cast_spec(const Graph& graph, const Node& cast) {
+  return {graph[cast.in[0]].type, cast.type, static_cast<Rounding>(cast.imm >> 1),
+          (cast.imm & 1) != 0};
+}
+
+/// A primitive's result from its operands' bits. `from` is the type of its first operand.
+uint64_t evaluate(const Node& node, DType from, uint64_t a, uint64_t b, uint64_t c);
+
+/// One line, such as "v3: float32 = add v1 v2".
+std::string describe(const Graph& graph, Id id);
+
+/// Adds the primitives that a named node stands for.
+Id expand(Graph& graph, const Node& named);
+
+}  // namespace lanewise

@@ -1,0 +1,190 @@
+#include "plan/arguments.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/shape.h"
+
+namespace lanewise {
+
+using Spread = Slot::Spread;
+
+bool Arguments::take_slot(int slot, const Argument& argument) {
+  Slot& into = given_[slot];
+  try {
+    return into.take(argument);
+  } catch (const TypeError& error) {
+    fail<TypeError>(entry_label(slot, into.size()), " ", error.what());
+  } catch (const ValueError& error) {
+    fail<ValueError>(entry_label(slot, into.size()), " ", error.what());
+  }
+}
+
+bool Arguments::take(const Definition& kernel, const Call& call) {
+  kernel_ = &kernel;
+  first_result_ = first_result_slot(kernel);
+  const int parameters = skip_slot(kernel);
+  if (std::cmp_not_equal(call.arguments.size(), parameters)) {
+    fail<TypeError>("takes ", parameters, " arguments, but got ", call.arguments.size());
+  }
+  const size_t slots = parameters + 1 + call.out.size();
+  bool changed = slots != given_.size() || !std::ranges::equal(call.groups, group_sizes_);
+  given_.resize(slots);
+  is_omitted_result_.assign(slots, false);
+  group_sizes_.assign(call.groups.begin(), call.groups.end());
+
+  int slot = 0;
+  for (const Argument& argument : call.arguments) changed |= take_slot(slot++, argument);
+  changed |= take_slot(slot++, call.skip_if);
+  for (const Tensors& out : call.out) {
+    changed |= take_slot(slot, out);
+    is_omitted_result_[slot++] = !out;
+  }
+  return changed;
+}
+
+Slot& Arguments::fresh(int slot) {
+  fresh_.resize(std::max<size_t>(fresh_.size(), slot + 1));
+  return fresh_[slot];
+}
+
+bool Arguments::is_scalar(int slot) const {
+  return std::cmp_greater_equal(slot, kernel_->tensors.size()) && slot <= skip_slot(*kernel_);
+}
+
+std::string Arguments::name(int slot) const {
+  const size_t tensors = kernel_->tensors.size();
+  const int result = slot - first_result_;
+  if (result >= 0) {
+    return result == 0 && given() <= slot + 1 ? "out" : text("out[", result, "]");
+  }
+  if (slot == skip_slot(*kernel_)) return "skip_if";
+  return is_scalar(slot) ? kernel_->scalars[slot - tensors] : kernel_->tensors[slot];
+}
+
+std::string Arguments::entry_label(int slot, size_t index) const {
+  const Spread spread = slot < given() ? given_[slot].spread() : Spread::One;
+  if (spread == Spread::Groups && !group_sizes_.empty()) {
+    return text(name(slot), " of group ", index);
+  }
+  return spread == Spread::One ? name(slot) : text(name(slot), "[", index, "]");
+}
+
+size_t Arguments::index_of(int slot, size_t row) const {
+  const Spread spread =
+      slot < given() || std::cmp_less(slot, fresh_.size()) ? (*this)[slot].spread() : Spread::One;
+  return spread == Spread::One ? 0 : spread == Spread::Rows ? row : group_of(row);
+}
+
+void Arguments::check_lengths() {
+  int first_list = -1;
+  for (int slot = 0; slot < given(); ++slot) {
+    if (given_[slot].spread() != Spread::Rows) continue;
+    if (first_list < 0) first_list = slot;
+    if (given_[slot].size() != given_[first_list].size()) {
+      fail<ValueError>(name(slot), " has ", given_[slot].size(), " tensors, but ", name(first_list),
+                       " has ", given_[first_list].size());
+    }
+  }
+  is_list_ = first_list >= 0;
+  rows_ = is_list_ ? given_[first_list].size() : 1;
+
+  const bool grouped = !group_sizes_.empty();
+  const size_t in_groups = std::accumulate(group_sizes_.begin(), group_sizes_.end(), size_t{0});
+  if (grouped && in_groups != rows_) {
+    fail<ValueError>("the groups hold ", in_groups, " tensors, but the lists hold ", rows_);
+  }
+  row_groups_.clear();
+  for (size_t group = 0; group < group_sizes_.size(); ++group) {
+    row_groups_.insert(row_groups_.end(), group_sizes_[group], group);
+  }
+  for (int slot = 0; slot < given(); ++slot) {
+    if (given_[slot].spread() != Spread::Groups) continue;
+    const size_t wanted = grouped ? group_sizes_.size() : rows_;
+    if (given_[slot].size() != wanted) {
+      fail<ValueError>(name(slot), " has ", given_[slot].size(), " numbers, but needs ", wanted,
+                       grouped ? ", one for each group" : ", one for each tensor");
+    }
+    for (size_t row = row_groups_.size(); row < rows_; ++row) row_groups_.push_back(row);
+  }
+}
+
+void Arguments::check_entries() {
+  int first_slot = -1;
+  size_t first_index = 0;
+  device_ = Device();
+  accumulator_ = DType::Float32;
+  for (int slot = 0; slot < given(); ++slot) {
+    for (size_t i = 0; i < given_[slot].size(); ++i) {
+      const View view = given_[slot][i].view;
+      const auto who = [&] { return entry_label(slot, i); };
+      if (!view.present()) {
+        if (slot < first_result_ || is_new(slot)) continue;
+        fail<TypeError>(who(), " is missing, but must be a tensor");
+      }
+      if (view.rank > kMaxRank) {
+        fail<ValueError>(who(), " has ", view.rank, " dimensions, but the limit is ", kMaxRank);
+      }
+      if (!extent_of(shape_of(view), strides_of(view))) {
+        fail<ValueError>(who(), " has shape ", shape_of(view), " and strides ", strides_of(view),
+                         ", which are out of range");
+      }
+      if (is_scalar(slot) && count_of(shape_of(view)) != 1) {
+        fail<ValueError>(who(), " has shape ", shape_of(view), ", but must have one element");
+      }
+      if (first_slot < 0) {
+        first_slot = slot;
+        first_index = i;
+        device_ = view.device;
+      } else if (view.device != device_) {
+        fail<ValueError>(who(), " is on ", view.device, ", but ",
+                         entry_label(first_slot, first_index), " is on ", device_);
+      }
+      const bool is_input = std::cmp_less(slot, kernel_->tensors.size());
+      if (is_input && view.dtype == DType::Float64) accumulator_ = DType::Float64;
+    }
+  }
+}
+
+void Arguments::check() {
+  check_lengths();
+  check_entries();
+}
+
+void Arguments::signature(size_t row, Signature& into) const {
+  using Form = ArgumentType::Form;
+  into.accumulator = accumulator_;
+  into.types.assign(given(), {});
+  bool has_dimensions = false;
+  for (int slot = 0; slot < given(); ++slot) {
+    if (is_new(slot)) continue;
+    ArgumentType& type = into.types[slot];
+    const Form tensor_form = is_scalar(slot) ? Form::Scalar : Form::Tensor;
+    type.per_tensor = given_[slot].spread() != Spread::One;
+    if (rows_ == 0 && type.per_tensor) {
+      type = {tensor_form, DType::Float32, true};
+      continue;
+    }
+    const size_t index = index_of(slot, row);
+    const auto [form, view] = given_[slot][index];
+    type.dtype = view.dtype;
+    switch (form) {
+      case Scalar::Form::Absent: type = {}; break;
+      case Scalar::Form::Number: type.form = Form::Number; break;
+      case Scalar::Form::Constant:
+        type = {Form::Constant, view.dtype, false, given_[slot].word(index)};
+        break;
+      case Scalar::Form::Tensor:
+        type.form = tensor_form == Form::Tensor && view.rank == 0 ? Form::ZeroDim : tensor_form;
+        type.per_tensor &= tensor_form == Form::Scalar;
+        has_dimensions |= type.form == Form::Tensor && slot < skip_slot(*kernel_);
+    }
+  }
+  for (int slot = 0; slot < given(); ++slot) {
+    Form& form = into.types[slot].form;
+    if (form == Form::ZeroDim && (!has_dimensions || slot > skip_slot(*kernel_)))
+      form = Form::Tensor;
+  }
+}
+
+}  // namespace lanewise

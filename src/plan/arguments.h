@@ -1,0 +1,114 @@
+// A plan's own copy of a call's arguments, with what often changes apart from what seldom does.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/text.h"
+#include "lanewise/plan.h"
+#include "plan/stages.h"
+
+namespace lanewise {
+
+/// One argument: an entry for each row, for each group of rows, or one for all.
+class Slot {
+ public:
+  enum class Spread : uint8_t { One, Rows, Groups };
+
+  struct Entry {
+    Scalar::Form form;
+    /// Without its address. It has a dtype, but is not present, for a number.
+    View view;
+  };
+
+  /// Copies an argument, and says whether anything but addresses and numbers has changed. On an
+  /// error `size()` is the place of the entry at fault.
+  bool take(const Argument& argument);
+
+  Spread spread() const { return spread_; }
+  size_t size() const { return size_; }
+  Entry operator[](size_t index) const;
+  /// An address, or a number's bits.
+  uint64_t word(size_t index) const { return words_[index]; }
+  /// Counts the times that a word has changed.
+  uint64_t version() const { return version_; }
+
+  /// For a result without `out`: its tensors, described here and allocated on each call.
+  void describe(const View& view);
+  void restart(Spread spread);
+  void set_word(size_t index, uint64_t word) {
+    version_ += words_[index] != word ? 1 : 0;
+    words_[index] = word;
+  }
+
+ private:
+  bool take_entry(Scalar::Form form, const View& view, uint64_t word);
+
+  Spread spread_ = Spread::One;
+  size_t size_ = 0;
+  uint64_t version_ = 1;
+  std::vector<uint64_t> words_;
+  // For each entry: a header, then its shape and its strides.
+  std::vector<int64_t> descriptions_;
+  std::vector<size_t> starts_;
+  size_t cursor_ = 0;
+};
+
+class Arguments {
+ public:
+  /// Says whether anything but addresses and numbers has changed.
+  bool take(const Definition& kernel, const Call& call);
+
+  /// Checks the lists' lengths, the devices and the scalars' sizes.
+  void check();
+
+  /// Only while a call is being bound.
+  const Definition& kernel() const { return *kernel_; }
+  int first_result() const { return first_result_; }
+  size_t rows() const { return rows_; }
+  bool is_list() const { return is_list_; }
+  Device device() const { return device_; }
+
+  /// The slots that the caller filled; the others are results to allocate.
+  int given() const { return static_cast<int>(given_.size()); }
+  const Slot& operator[](int slot) const { return is_new(slot) ? fresh_[slot] : given_[slot]; }
+  bool is_new(int slot) const { return slot >= given() || is_omitted_result_[slot]; }
+  Slot& fresh(int slot);
+
+  size_t group_of(size_t row) const { return row_groups_.empty() ? 0 : row_groups_[row]; }
+  size_t index_of(int slot, size_t row) const;
+  Slot::Entry entry(int slot, size_t row) const { return (*this)[slot][index_of(slot, row)]; }
+
+  /// The row's dtypes and forms. A call of empty lists has one made-up row of float32.
+  void signature(size_t row, Signature& into) const;
+
+  /// "grads[3]", for an entry or for a row.
+  std::string entry_label(int slot, size_t index) const;
+  std::string label(int slot, size_t row) const { return entry_label(slot, index_of(slot, row)); }
+
+  template <class Error, class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    throw Error(text(kernel_->name, ": ", parts...));
+  }
+
+ private:
+  std::string name(int slot) const;
+  bool is_scalar(int slot) const;
+  bool take_slot(int slot, const Argument& argument);
+  void check_lengths();
+  void check_entries();
+
+  const Definition* kernel_ = nullptr;
+  int first_result_ = 0;
+  std::vector<Slot> given_;
+  std::vector<Slot> fresh_;
+  std::vector<bool> is_omitted_result_;
+  std::vector<size_t> group_sizes_;
+  std::vector<size_t> row_groups_;
+  size_t rows_ = 0;
+  bool is_list_ = false;
+  Device device_;
+  DType accumulator_ = DType::Float32;
+};
+
+}  // namespace lanewise

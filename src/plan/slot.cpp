@@ -1,0 +1,88 @@
+#include <algorithm>
+#include <bit>
+
+#include "plan/arguments.h"
+
+namespace lanewise {
+namespace {
+
+struct Header {
+  int16_t rank;
+  Scalar::Form form;
+  DType dtype;
+  bool writable;
+  Device device;
+  uint8_t unused = 0;
+};
+
+}  // namespace
+
+// An optimizer's step runs this for every tensor, so the usual case only compares.
+inline bool Slot::take_entry(Scalar::Form form, const View& view, uint64_t word) {
+  const auto header =
+      std::bit_cast<int64_t>(Header{view.rank, form, view.dtype, view.writable, view.device});
+  const size_t rank = std::max<int>(view.rank, 0);
+  bool same = size_ < starts_.size() && descriptions_[cursor_] == header;
+  if (same) {
+    const int64_t* known = descriptions_.data() + cursor_ + 1;
+    for (size_t d = 0; d < rank; ++d) {
+      same &= known[d] == view.shape[d] && known[rank + d] == view.strides[d];
+    }
+    same &= form != Scalar::Form::Constant || words_[size_] == word;
+  }
+  if (!same) {
+    descriptions_.resize(cursor_);
+    descriptions_.push_back(header);
+    descriptions_.insert(descriptions_.end(), view.shape, view.shape + rank);
+    descriptions_.insert(descriptions_.end(), view.strides, view.strides + rank);
+    starts_.resize(size_);
+    starts_.push_back(cursor_);
+    words_.resize(size_ + 1);
+  }
+  set_word(size_++, word);
+  cursor_ += 1 + 2 * rank;
+  return !same;
+}
+
+void Slot::restart(Spread spread) {
+  spread_ = spread;
+  size_ = 0;
+  cursor_ = 0;
+}
+
+void Slot::describe(const View& view) { take_entry(Scalar::Form::Tensor, view, 0); }
+
+bool Slot::take(const Argument& argument) {
+  const Tensors& tensors = argument.tensors();
+  const Spread spread = !argument.is_list() ? Spread::One : tensors ? Spread::Rows : Spread::Groups;
+  bool changed = spread != spread_ || argument.size() != size_;
+  restart(spread);
+  const auto take_tensor = [&](const View& view) {
+    const auto form = view.present() ? Scalar::Form::Tensor : Scalar::Form::Absent;
+    changed |= take_entry(form, view, reinterpret_cast<uintptr_t>(view.data));
+  };
+  if (tensors) {
+    for (size_t i = 0; i < tensors.size(); ++i) take_tensor(tensors[i]);
+    return changed;
+  }
+  for (const Scalar& scalar : argument.scalars()) {
+    if (scalar.form == Scalar::Form::Tensor) {
+      take_tensor(scalar.view);
+    } else {
+      View number;
+      number.dtype = scalar.dtype;
+      changed |= take_entry(scalar.form, number, scalar.bits);
+    }
+  }
+  return changed;
+}
+
+Slot::Entry Slot::operator[](size_t index) const {
+  const int64_t* description = descriptions_.data() + starts_[index];
+  const auto header = std::bit_cast<Header>(*description);
+  return {header.form,
+          {nullptr, description + 1, description + 1 + std::max<int>(header.rank, 0), header.rank,
+           header.dtype, header.writable, header.device}};
+}
+
+}  // namespace lanewise
