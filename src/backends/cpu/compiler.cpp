@@ -1,0 +1,228 @@
+#include "backends/cpu/compiler.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "codegen/lower.h"
+#include "core/text.h"
+
+namespace lanewise::cpu {
+namespace {
+
+int bytes_of(DType type) { return type == DType::Bool ? 4 : size_of(type); }
+
+StepFunction named_step(Target target, const Graph& graph, const Node& node) {
+  return node.op == Op::Call ? function_step(target, node)
+                             : cast_step(target, cast_spec(graph, node));
+}
+
+Graph lower_for(Target target, const Graph& graph) {
+  return lower(graph, [&](const Graph& lowered, const Node& node) {
+    if (node.op == Op::Cast && is_plain(cast_spec(lowered, node))) return true;
+    // The head and the tail work on single values, and know only primitives.
+    const auto in_steps = [&](Id in) {
+      return in != kNone && (lowered[in].depends & (kOnElement | kOnCode)) != 0;
+    };
+    return std::ranges::any_of(node.in, in_steps) && named_step(target, lowered, node) != nullptr;
+  });
+}
+
+class Compiler {
+ public:
+  Compiler(const Program& program, Target target) : target_(target) {
+    routine_.program = program;
+    routine_.program.graph = lower_for(target, program.graph);
+    bytes_.resize(graph().size());
+    holder_.resize(graph().size());
+    std::iota(holder_.begin(), holder_.end(), 0);
+    uses_.resize(graph().size());
+    for (Id id = 0; id < graph().size(); ++id) {
+      bytes_[id] = bytes_of(graph()[id].type);
+      for (const Id in : graph()[id].in) {
+        if (in != kNone) ++uses_[in];
+      }
+    }
+  }
+
+  Routine compile() {
+    for (Id id = 0; id < graph().size(); ++id) add(id);
+    routine_.registers = static_cast<int>(bytes_.size());
+    assign_buffers();
+    return std::move(routine_);
+  }
+
+ private:
+  static constexpr int kToTheEnd = std::numeric_limits<int>::max();
+
+  const Graph& graph() const { return routine_.program.graph; }
+  bool is_uniform(Id id) const {
+    return id < graph().size() && section_of(graph()[id]) == Section::Head;
+  }
+
+  /// The register that holds a node for a step.
+  Id use(Id id) {
+    if (id == kNone) return kNone;
+    std::vector<Routine::Buffered>& uniforms = routine_.uniforms;
+    if (is_uniform(id) && std::ranges::count(uniforms, id, &Routine::Buffered::id) == 0) {
+      uniforms.push_back({id, -1, bytes_[id]});
+    }
+    return holder_[id];
+  }
+
+  /// A register with a value for every element, which a step of its own fills.
+  Id copy_of(Id source) {
+    const int bytes = bytes_[source];
+    const auto copy = static_cast<Id>(bytes_.size());
+    bytes_.push_back(bytes);
+    routine_.body.push_back(
+        {resize_step(target_, bytes, bytes), copy, {source, kNone, kNone, kNone}});
+    return copy;
+  }
+
+  Id spread(Id id) { return is_uniform(id) ? copy_of(use(id)) : use(id); }
+
+  void add(Id id) {
+    const Node& node = graph()[id];
+    const Section section = section_of(node);
+    routine_.head_by_chunk |= node.op == Op::Chunk || node.op == Op::IndexHigh;
+    if (section == Section::Head) return routine_.head.push_back(id);
+    if (section == Section::Tail) return routine_.tail.push_back(id);
+    const auto operand = static_cast<int>(node.imm);
+    switch (node.op) {
+      case Op::Code: routine_.code = id; break;
+      case Op::IndexLow: routine_.index = id; break;
+      case Op::Load: routine_.loads.push_back({{id, -1, bytes_[id]}, operand, true}); break;
+      case Op::Store: add_store(use(node.in[0]), operand); break;
+      case Op::Raise: routine_.raises.emplace_back(id, spread(node.in[2])); break;
+      case Op::Sum:
+      case Op::Largest:
+        routine_.reductions.push_back(
+            {id, spread(node.in[0]), reducer(target_, node.op, node.type)});
+        break;
+      default: add_step(id, section == Section::Table ? routine_.table : routine_.body);
+    }
+  }
+
+  void add_store(Id value, int operand) {
+    const auto stores_it = [&](const Routine::Transfer& store) { return store.from.id == value; };
+    const bool has_step = std::ranges::count(routine_.body, value, &Step::out) > 0;
+    if (!has_step || std::ranges::any_of(routine_.stores, stores_it)) value = copy_of(value);
+    routine_.stores.push_back({{value, -1, bytes_[value]}, operand, false});
+  }
+
+  void add_step(Id id, std::vector<Step>& steps) {
+    const Node& node = graph()[id];
+    const auto [a, b, c] = node.in;
+    if (node.op == Op::Bitcast && bytes_[a] == bytes_[id]) {
+      holder_[id] = holder_[a];
+      return;
+    }
+    const bool commutes = node.op == Op::Add || node.op == Op::Mul || node.op == Op::Xor;
+    if (add_pair(id, a, b, c, steps) || (commutes && add_pair(id, b, a, c, steps))) return;
+    const StepFunction run = is_named(node.op) ? named_step(target_, graph(), node)
+                             : node.op == Op::Bitcast
+                                 ? resize_step(target_, bytes_[a], bytes_[id])
+                                 : primitive_step(target_, node.op, graph()[a].type, node.type);
+    steps.push_back({run, id, {use(a), use(b), use(c), kNone}});
+  }
+
+  /// Takes over the step of an operand that nothing else uses, which saves a pass over the tile.
+  bool add_pair(Id id, Id first, Id b, Id c, std::vector<Step>& steps) {
+    const Node& feeder = graph()[first];
+    if (uses_[first] != 1 || is_leaf(feeder.op)) return false;
+    const StepFunction run = paired_step(target_, feeder.op, graph()[feeder.in[0]].type,
+                                         graph()[id].op, graph()[id].type);
+    const auto own = std::ranges::find(steps, first, &Step::out);
+    if (run == nullptr || own == steps.end() || own->in[2] != kNone) return false;
+    const Step pair{run, id, {own->in[0], own->in[1], use(b), use(c)}};
+    steps.erase(own);
+    steps.push_back(pair);
+    return true;
+  }
+
+  std::vector<int> last_uses() const {
+    std::vector<int> last(bytes_.size(), -1);
+    for (int k = 0; const Step& step : routine_.body) {
+      for (const Id in : step.in) {
+        if (in != kNone) last[in] = k;
+      }
+      ++k;
+    }
+    for (const Step& step : routine_.table) last[step.out] = kToTheEnd;
+    for (const auto& store : routine_.stores) last[store.from.id] = kToTheEnd;
+    for (const auto& reduction : routine_.reductions) last[reduction.values] = kToTheEnd;
+    for (const auto& raise : routine_.raises) last[raise.second] = kToTheEnd;
+    if (routine_.code != kNone) last[routine_.code] = kToTheEnd;
+    return last;
+  }
+
+  void assign_buffers() {
+    std::vector<int> last = last_uses();
+    std::vector<int> buffer(bytes_.size(), -1);
+    std::vector<int> unused;
+    const auto assign = [&](Id id) {
+      if (id == kNone) return;
+      if (unused.empty()) unused.push_back(routine_.buffers++);
+      buffer[id] = unused.back();
+      unused.pop_back();
+      routine_.buffered.push_back({id, buffer[id], bytes_[id]});
+    };
+    assign(routine_.code);
+    for (const Step& step : routine_.table) assign(step.out);
+    assign(routine_.index);
+    for (auto& load : routine_.loads) {
+      assign(load.from.id);
+      load.from.buffer = buffer[load.from.id];
+    }
+    for (int k = 0; const Step& step : routine_.body) {
+      assign(step.out);
+      for (const Id in : step.in) {
+        const bool is_free = in != kNone && buffer[in] >= 0 && last[in] == k;
+        if (is_free && std::ranges::count(unused, buffer[in]) == 0) unused.push_back(buffer[in]);
+      }
+      ++k;
+    }
+    for (auto& store : routine_.stores) {
+      store.from.buffer = buffer[store.from.id];
+      store.direct = is_after_its_inputs(store, last);
+    }
+  }
+
+  /// An output may be its own input, or any input that is not written itself.
+  bool is_after_its_inputs(const Routine::Transfer& store, const std::vector<int>& last) const {
+    const auto step =
+        std::ranges::find(routine_.body, store.from.id, &Step::out) - routine_.body.begin();
+    return std::ranges::all_of(routine_.loads, [&](const Routine::Transfer& load) {
+      const bool written =
+          std::ranges::count(routine_.stores, load.operand, &Routine::Transfer::operand) > 0;
+      return (written && load.operand != store.operand) || last[load.from.id] <= step;
+    });
+  }
+
+  Target target_;
+  Routine routine_;
+  // By register or node.
+  std::vector<int> bytes_;
+  std::vector<Id> holder_;
+  std::vector<int> uses_;
+};
+
+}  // namespace
+
+Routine compile(const Program& program, Target target) {
+  return Compiler(program, target).compile();
+}
+
+std::string listing(const Program& program) {
+  constexpr std::array kSections{"head ", "table", "body ", "tail "};
+  const Graph graph = lower_for(current_target(), program.graph);
+  std::string lines;
+  for (Id id = 0; id < graph.size(); ++id) {
+    lines +=
+        text(kSections[static_cast<int>(section_of(graph[id]))], " ", describe(graph, id), "\n");
+  }
+  return lines;
+}
+
+}  // namespace lanewise::cpu

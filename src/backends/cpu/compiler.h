@@ -1,0 +1,62 @@
+// From a program to the lists that the interpreter follows.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backends/cpu/steps.h"
+#include "codegen/program.h"
+
+namespace lanewise::cpu {
+
+/// Registers are numbered as the nodes are; those past the nodes hold copies.
+struct Routine {
+  /// A register and the tile-sized buffer that it has unless it points straight into a tensor.
+  struct Buffered {
+    Id id;
+    int buffer;
+    int bytes;  // an element
+  };
+
+  struct Transfer {
+    Buffered from;
+    int operand;
+    /// For a store: its step may write straight into the tensor, since no input is read later.
+    bool direct;
+  };
+
+  struct Reduction {
+    Id node;
+    Id values;
+    Reducer reducer;
+  };
+
+  Program program;
+  std::vector<Id> head;
+  std::vector<Id> tail;
+  /// Whether the head must run again for each chunk of a row.
+  bool head_by_chunk = false;
+
+  /// Values from the head that the steps use. Each has one block, and no buffer.
+  std::vector<Buffered> uniforms;
+  std::vector<Buffered> buffered;
+  int buffers = 0;
+  int registers = 0;
+
+  Id code = kNone;
+  std::vector<Step> table;
+  Id index = kNone;
+  std::vector<Transfer> loads;
+  std::vector<Step> body;
+  std::vector<Transfer> stores;
+  std::vector<Reduction> reductions;
+  /// Each Raise node, and the register of its condition.
+  std::vector<std::pair<Id, Id>> raises;
+};
+
+Routine compile(const Program& program, Target target);
+
+/// The nodes that remain after lowering, a line each.
+std::string listing(const Program& program);
+
+}  // namespace lanewise::cpu

@@ -1,0 +1,288 @@
+#include "backends/cpu/interpreter.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "lanewise/tensor.h"
+
+namespace lanewise::cpu {
+namespace {
+
+constexpr size_t kLine = 64;
+// The extra line keeps the buffers from sharing cache sets.
+constexpr size_t kBufferBytes = kTile * 8 + 5 * kLine;
+constexpr size_t kUniformBytes = kBlock * 8;
+constexpr size_t kLanesBytes = size_t{2} * kSumLanes * 8;
+constexpr size_t kCodes = 256;
+
+struct alignas(kLine) Line {
+  std::array<std::byte, kLine> bytes;
+};
+
+template <class T>
+T* thread_memory(size_t count) {
+  thread_local std::vector<T> memory;
+  if (memory.size() < count) memory.resize(count);
+  return memory.data();
+}
+
+std::byte* pointer(uint64_t address) {
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+template <class Visitor>
+void with_size(int bytes, Visitor visit) {
+  switch (bytes) {
+    case 1: return visit(uint8_t{});
+    case 2: return visit(uint16_t{});
+    case 4: return visit(uint32_t{});
+    default: return visit(uint64_t{});
+  }
+}
+
+/// A place in a strided row, which moves a run of the innermost dimension at a time.
+class Cursor {
+ public:
+  Cursor(const Program& program, const uint64_t* row, int operand, int64_t index)
+      : sizes_(reinterpret_cast<const int64_t*>(row + program.size_word(0))),
+        strides_(reinterpret_cast<const int64_t*>(row + program.stride_word(operand, 0))),
+        rank_(program.walk.rank) {
+    for (int d = 0; d < rank_; ++d) {
+      place_[d] = index % size(d);
+      index /= size(d);
+      offset_ += place_[d] * strides_[d];
+    }
+  }
+
+  int64_t offset() const { return offset_; }
+  int64_t stride() const { return strides_[0]; }
+  size_t run() const { return size(0) - place_[0]; }
+
+  void next_run() {
+    offset_ -= std::exchange(place_[0], 0) * strides_[0];
+    for (int d = 1; d < rank_; ++d) {
+      offset_ += strides_[d];
+      if (++place_[d] < size(d)) return;
+      offset_ -= std::exchange(place_[d], 0) * strides_[d];
+    }
+  }
+
+ private:
+  int64_t size(int d) const { return sizes_[ptrdiff_t{2} * d]; }
+
+  const int64_t* sizes_;
+  const int64_t* strides_;
+  int rank_;
+  int64_t offset_ = 0;
+  std::array<int64_t, kMaxRank> place_;
+};
+
+template <bool kToTensor, class T>
+void copy_run(T* tile, T* tensor, int64_t stride, int64_t count) {
+  if (stride == 1) {
+    std::copy_n(kToTensor ? tile : tensor, count, kToTensor ? tensor : tile);
+  } else if (!kToTensor && stride == 0) {
+    std::fill_n(tile, count, *tensor);
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      kToTensor ? tensor[i * stride] = tile[i] : tile[i] = tensor[i * stride];
+    }
+  }
+}
+
+}  // namespace
+
+Interpreter::Interpreter(const Routine& routine, const Launch& launch, int64_t chunk_size,
+                         bool streams)
+    : routine_(routine),
+      program_(routine.program),
+      launch_(launch),
+      chunk_size_(chunk_size),
+      streams_(streams),
+      row_size_(program_.row_words()),
+      arena_(thread_memory<Line>((routine.buffers * kBufferBytes +
+                                  routine.reductions.size() * kLanesBytes +
+                                  routine.uniforms.size() * kUniformBytes) /
+                                     kLine +
+                                 1)
+                 ->bytes.data()),
+      registers_(thread_memory<Register>(routine.registers)),
+      values_(thread_memory<uint64_t>(program_.graph.size() + 1) + 1) {  // kNone can be read
+  for (const auto& [id, index, bytes] : routine.buffered) {
+    registers_[id] = {buffer(index), kBlock * bytes};
+  }
+  std::byte* next = lanes(routine.reductions.size());
+  for (const auto& uniform : routine.uniforms) {
+    registers_[uniform.id] = {std::exchange(next, next + kUniformBytes), 0};
+  }
+  if (routine.code != kNone) {
+    auto* codes = reinterpret_cast<uint32_t*>(registers_[routine.code].data);
+    std::iota(codes, codes + kCodes, 0);
+  }
+}
+
+std::byte* Interpreter::buffer(int index) const { return arena_ + index * kBufferBytes; }
+
+std::byte* Interpreter::lanes(size_t reduction) const {
+  return buffer(routine_.buffers) + reduction * kLanesBytes;
+}
+
+void Interpreter::evaluate_all(const std::vector<Id>& nodes) {
+  const Graph& graph = program_.graph;
+  for (const Id id : nodes) {
+    const Node& node = graph[id];
+    const auto [a, b, c] = node.in;
+    uint64_t& value = values_[id];
+    switch (node.op) {
+      case Op::Constant: value = node.imm; break;
+      case Op::RowWord: value = row_[Program::column_word(static_cast<int>(node.imm))]; break;
+      case Op::GroupWord: value = launch_.table[row_[Program::kGroupWord] + node.imm]; break;
+      case Op::Chunk: value = chunk_; break;
+      case Op::IndexHigh: value = chunk_ * chunk_size_ >> 32; break;
+      case Op::Skip: skipped_ = values_[a] != 0; break;
+      case Op::Read:
+        value = 0;
+        std::memcpy(&value, pointer(values_[a]), size_of(node.type));
+        break;
+      case Op::Write:
+        if (values_[c] != 0) std::memcpy(pointer(values_[a]), &values_[b], size_of(node.type));
+        break;
+      default: value = evaluate(node, graph[a].type, values_[a], values_[b], values_[c]);
+    }
+  }
+}
+
+void Interpreter::run_head() {
+  evaluate_all(routine_.head);
+  for (const auto& uniform : routine_.uniforms) {
+    const bool is_predicate = program_.graph[uniform.id].type == DType::Bool;
+    const uint64_t bits = is_predicate ? -values_[uniform.id] : values_[uniform.id];
+    with_size(uniform.bytes, [&]<class T>(T) {
+      std::fill_n(reinterpret_cast<T*>(registers_[uniform.id].data), kBlock, static_cast<T>(bits));
+    });
+  }
+  for (const Step& step : routine_.table) step.run(step, registers_, kCodes / kBlock);
+}
+
+std::byte* Interpreter::contiguous(int operand, int64_t begin, size_t count) const {
+  std::byte* const tensor = pointer(row_[Program::column_word(operand)]);
+  const int bytes = program_.operands[operand];
+  if (program_.walk.access[operand] == Access::Dense) return tensor + begin * bytes;
+  const Cursor cursor(program_, row_, operand, begin);
+  return cursor.stride() == 1 && cursor.run() >= count ? tensor + cursor.offset() * bytes : nullptr;
+}
+
+template <bool kToTensor>
+void Interpreter::transfer(int operand, int64_t begin, size_t count, std::byte* tile) const {
+  with_size(program_.operands[operand], [&]<class T>(T) {
+    auto* const tensor = reinterpret_cast<T*>(pointer(row_[Program::column_word(operand)]));
+    auto* next = reinterpret_cast<T*>(tile);
+    if (program_.walk.access[operand] == Access::Dense) {
+      return copy_run<kToTensor>(next, tensor + begin, 1, count);
+    }
+    for (Cursor cursor(program_, row_, operand, begin); count > 0; cursor.next_run()) {
+      const size_t run = std::min(cursor.run(), count);
+      copy_run<kToTensor>(next, tensor + cursor.offset(), cursor.stride(), run);
+      next += run;
+      count -= run;
+    }
+  });
+}
+
+void Interpreter::run_body(int64_t begin, size_t blocks) {
+  const size_t steps = routine_.body.size();
+  if (!streams_ || steps < 2) {
+    for (const Step& step : routine_.body) step.run(step, registers_, blocks);
+    return;
+  }
+  // Memory would idle while the later steps run, so each asks for a share of the next tile.
+  const size_t share = (kTile / kLine + steps - 1) / steps * kLine;
+  size_t fetched = 0;
+  for (const Step& step : routine_.body) {
+    for (size_t k = 0; fetched < kTile && k < program_.operands.size(); ++k) {
+      if (program_.walk.access[k] != Access::Dense) continue;
+      const size_t bytes = program_.operands[k];
+      const uint64_t from =
+          row_[Program::column_word(static_cast<int>(k))] + (begin + kTile + fetched) * bytes;
+      for (size_t at = 0; at < share * bytes; at += kLine) __builtin_prefetch(pointer(from + at));
+    }
+    fetched += share;
+    step.run(step, registers_, blocks);
+  }
+}
+
+void Interpreter::run_tile(int64_t begin, size_t count) {
+  // Steps take whole blocks, so the end of a tensor goes through the buffers.
+  const bool whole = count % kBlock == 0;
+  for (const auto& load : routine_.loads) {
+    std::byte*& data = registers_[load.from.id].data;
+    data = whole ? contiguous(load.operand, begin, count) : nullptr;
+    if (data != nullptr) continue;
+    data = buffer(load.from.buffer);
+    transfer<false>(load.operand, begin, count, data);
+  }
+  for (const auto& store : routine_.stores) {
+    std::byte* const direct =
+        whole && store.direct ? contiguous(store.operand, begin, count) : nullptr;
+    registers_[store.from.id].data = direct != nullptr ? direct : buffer(store.from.buffer);
+  }
+  if (routine_.index != kNone) {
+    auto* const index = reinterpret_cast<uint32_t*>(registers_[routine_.index].data);
+    std::iota(index, index + kTile, static_cast<uint32_t>(begin));
+  }
+
+  run_body(begin, (count + kBlock - 1) / kBlock);
+
+  for (size_t k = 0; const auto& [node, values, reducer] : routine_.reductions) {
+    const size_t lane = begin % kSumLanes * size_of(program_.graph[node].type);
+    reducer.accumulate(lanes(k++) + lane, registers_[values].data, count);
+  }
+  for (const auto& [node, condition] : routine_.raises) {
+    const auto* on = reinterpret_cast<const uint32_t*>(registers_[condition].data);
+    if (std::accumulate(on, on + count, 0U, std::bit_or()) == 0) continue;
+    const Node& raise = program_.graph[node];
+    with_size(size_of(raise.type), [&]<class T>(T) {
+      __atomic_store_n(reinterpret_cast<T*>(pointer(values_[raise.in[0]])),
+                       static_cast<T>(values_[raise.in[1]]), __ATOMIC_RELAXED);
+    });
+  }
+  for (const auto& store : routine_.stores) {
+    std::byte* const data = registers_[store.from.id].data;
+    if (data == buffer(store.from.buffer)) transfer<true>(store.operand, begin, count, data);
+  }
+}
+
+void Interpreter::run_elements(int64_t begin, int64_t end) {
+  // Lanes past the elements would only add zeros.
+  const size_t used = std::bit_ceil<size_t>(std::min<int64_t>(end - begin, kSumLanes));
+  for (size_t k = 0; const auto& reduction : routine_.reductions) {
+    std::memset(lanes(k++), 0, used * size_of(program_.graph[reduction.node].type));
+  }
+  for (; begin < end; begin += kTile) run_tile(begin, std::min<int64_t>(end - begin, kTile));
+  for (size_t k = 0; const auto& reduction : routine_.reductions) {
+    values_[reduction.node] = reduction.reducer.fold(lanes(k++), used);
+  }
+}
+
+void Interpreter::run(uint32_t first_chunk, uint32_t end_chunk) {
+  const std::span firsts = launch_.table.first(launch_.rows);
+  size_t row = std::ranges::upper_bound(firsts, first_chunk) - firsts.begin() - 1;
+  for (uint32_t chunk = first_chunk; chunk < end_chunk; ++chunk) {
+    if (row + 1 < firsts.size() && firsts[row + 1] == chunk) ++row;
+    const uint64_t* const words = launch_.table.data() + firsts.size() + row * row_size_;
+    chunk_ = chunk - firsts[row];
+    if (std::exchange(row_, words) != words || routine_.head_by_chunk) run_head();
+    if (skipped_) continue;
+    const auto count = static_cast<int64_t>(row_[Program::kCountWord]);
+    const auto begin = static_cast<int64_t>(chunk_) * chunk_size_;
+    if (program_.has_elements) {
+      run_elements(begin, program_.whole_rows ? count : std::min(count, begin + chunk_size_));
+    }
+    evaluate_all(routine_.tail);
+  }
+}
+
+}  // namespace lanewise::cpu

@@ -1,0 +1,133 @@
+// The CPU as a device.
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <exception>
+#include <mutex>
+
+#include "backends/cpu/interpreter.h"
+#include "backends/cpu/threads.h"
+#include "core/backend.h"
+#include "core/float_mode.h"
+#include "core/lock.h"
+#include "core/text.h"
+#include "lanewise/error.h"
+
+namespace lanewise {
+namespace cpu {
+namespace {
+
+/// Compiled for each SIMD target when that is first used.
+class Compiled : public Executable {
+ public:
+  explicit Compiled(Program program) : program_(std::move(program)) { chunk = kSumChunk; }
+
+  const Routine& routine() const {
+    const Target target = current_target();
+    const auto index = static_cast<size_t>(target);
+    if (!ready_[index].load(std::memory_order_acquire)) {
+      const std::scoped_lock lock(setup_mutex());
+      if (!ready_[index]) routines_[index] = compile(program_, target);
+      ready_[index].store(true, std::memory_order_release);
+    }
+    return routines_[index];
+  }
+
+ private:
+  Program program_;
+  mutable std::array<Routine, kTargetCount> routines_;
+  mutable std::array<std::atomic<bool>, kTargetCount> ready_{};
+};
+
+/// Roughly the elements of a launch, with a row's set-up counted as a few hundred.
+uint64_t effort_of(const Program& program, const Launch& launch) {
+  constexpr uint64_t kRowEffort = 256;
+  uint64_t effort = launch.rows * kRowEffort;
+  const size_t row_size = program.row_words();
+  for (size_t row = 0; program.has_elements && row < launch.rows; ++row) {
+    effort += launch.table[launch.rows + row * row_size + Program::kCountWord];
+  }
+  return effort;
+}
+
+void run(const Launch& launch) {
+  constexpr uint64_t kEffortPerThread = 1 << 15;
+  constexpr uint64_t kLargerThanCache = 1 << 19;
+  constexpr uint32_t kLongestTurn = 32;
+  const Routine& routine = static_cast<const Compiled*>(launch.executable)->routine();
+  const uint64_t effort = effort_of(routine.program, launch);
+  const uint64_t worthwhile = std::min<uint64_t>(effort / kEffortPerThread, launch.chunks);
+  const auto threads =
+      static_cast<uint32_t>(worthwhile < 2 ? 1 : std::min<uint64_t>(worthwhile, get_num_threads()));
+  const uint32_t turn = std::clamp(launch.chunks / (4 * threads), 1U, kLongestTurn);
+
+  std::atomic<uint32_t> next = 0;
+  const auto work = [&] {
+    try {
+      const DefaultFloatMode float_mode;
+      Interpreter interpreter(routine, launch, launch.executable->chunk,
+                              effort >= kLargerThanCache);
+      for (uint32_t first = 0; (first = next.fetch_add(turn)) < launch.chunks;) {
+        interpreter.run(first, std::min(first + turn, launch.chunks));
+      }
+    } catch (const std::bad_alloc&) {
+      return;  // it took no chunk, and the other threads do its share
+    }
+  };
+  run_together(static_cast<int>(threads) - 1, std::cref(work));
+  if (next < launch.chunks) throw OutOfMemory("cpu: no memory for a kernel's registers");
+}
+
+class CpuRuntime : public Runtime {
+ public:
+  std::string description() const override {
+    return text(get_simd_target(), ", ", get_num_threads(), " threads; this CPU can run ",
+                join(simd_targets()));
+  }
+  bool prefers_tiles() const override { return false; }
+
+  std::shared_ptr<void> allocate(size_t bytes) override {
+    constexpr size_t kAlignment = 64;
+    void* memory =
+        std::aligned_alloc(kAlignment, (bytes + kAlignment - 1) / kAlignment * kAlignment);
+    if (memory == nullptr) throw OutOfMemory(text("cpu: no memory for ", bytes, " bytes"));
+    return {memory, std::free};
+  }
+  void upload(void* to, const void* host, size_t bytes, Stream /*stream*/) override {
+    std::memcpy(to, host, bytes);
+  }
+  void download(void* host, const void* from, size_t bytes, Stream /*stream*/) override {
+    std::memcpy(host, from, bytes);
+  }
+  void synchronize(Stream /*stream*/) override {}
+
+  std::shared_ptr<const Executable> compile(const Program& program) override {
+    return std::make_shared<Compiled>(program);
+  }
+
+  void submit(Stream /*stream*/, const Work& work) override {
+    const size_t bytes = work.scratch_bytes;
+    if (scratch().size() * sizeof(uint64_t) < bytes) scratch().resize(bytes / sizeof(uint64_t) + 1);
+    work.fill(reinterpret_cast<uintptr_t>(scratch().data()));
+    for (const Launch& launch : work.launches) run(launch);
+  }
+  size_t scratch_bytes() override { return scratch().capacity() * sizeof(uint64_t); }
+
+ private:
+  /// The calling thread is the CPU's stream.
+  static std::vector<uint64_t>& scratch() {
+    thread_local std::vector<uint64_t> memory;
+    return memory;
+  }
+};
+
+}  // namespace
+}  // namespace cpu
+
+extern const Backend kCpuBackend{
+    "cpu", 1, [] { return 1; },
+    [](int) -> std::unique_ptr<Runtime> { return std::make_unique<cpu::CpuRuntime>(); },
+    cpu::listing};
+
+}  // namespace lanewise

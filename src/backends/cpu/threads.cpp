@@ -1,0 +1,168 @@
+// Where a process has OpenMP's threads, as with PyTorch, they do our work too: they spin between
+// jobs, and a second pool would fight them for the cores. Otherwise a pool of our own does.
+#include "backends/cpu/threads.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <fstream>
+#include <mutex>
+#include <sstream>
+#include <string>
+#include <system_error>
+#include <thread>
+
+#include "core/text.h"
+#include "lanewise/device.h"
+#include "lanewise/error.h"
+
+namespace lanewise {
+namespace {
+
+class Pool {
+ public:
+  void run(int helpers, const std::function<void()>& work) {
+    // A second caller works alone rather than wait for cores that are taken.
+    const std::unique_lock in_use(in_use_, std::try_to_lock);
+    if (!in_use) return work();
+    std::unique_lock lock(mutex_);
+    hire(helpers);
+    work_ = &work;
+    openings_ = helpers;
+    lock.unlock();
+    posted_.notify_all();
+    work();
+    lock.lock();
+    openings_ = 0;
+    wait(lock, finished_, [&] { return working_ == 0; });
+  }
+
+ private:
+  void hire(int helpers) {
+    try {
+      for (; hired_ < helpers; ++hired_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {
+      return;  // the threads that exist do it all
+    }
+  }
+
+  /// Spins briefly first: a step's launches follow each other faster than a thread wakes.
+  template <class Ready>
+  static void wait(std::unique_lock<std::mutex>& lock, std::condition_variable& signal,
+                   Ready ready) {
+    lock.unlock();
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+    while (!ready() && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+    lock.lock();
+    signal.wait(lock, ready);
+  }
+
+  [[noreturn]] void serve() {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      wait(lock, posted_, [&] { return openings_ > 0; });
+      --openings_;
+      ++working_;
+      const std::function<void()>& work = *work_;
+      lock.unlock();
+      work();
+      lock.lock();
+      if (--working_ == 0) finished_.notify_one();
+    }
+  }
+
+  std::mutex in_use_;
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::condition_variable finished_;
+  const std::function<void()>* work_ = nullptr;
+  std::atomic<int> openings_ = 0;
+  std::atomic<int> working_ = 0;
+  int hired_ = 0;
+};
+
+/// Linux's PF_FORKNOEXEC: this process was forked, perhaps before the library was loaded.
+bool was_forked() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  constexpr int kFieldsBeforeFlags = 6;
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  for (int i = 0; i < kFieldsBeforeFlags; ++i) fields >> line;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkedWithoutExec) != 0;
+}
+
+// A forked child has none of its parent's threads: it leaves both pools as they are, and makes one.
+std::atomic<Pool*> own_pool = new Pool;
+std::atomic<bool> is_forked = was_forked();
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  own_pool = new Pool;
+  is_forked = true;
+});
+
+std::atomic<int> requested_threads = 0;
+
+/// A function of the OpenMP runtime, if the process has one by now.
+template <class Function>
+Function* openmp(std::atomic<Function*>& known, const char* name) {
+  if (known == nullptr) known = reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+  return known;
+}
+
+int openmp_threads() {
+  static std::atomic<int (*)()> known;
+  const auto max_threads = openmp(known, "omp_get_max_threads");
+  return max_threads == nullptr ? 0 : max_threads();
+}
+
+int usable_cores() {
+#if defined(__linux__)
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
+}
+
+bool run_on_openmp(int helpers, const std::function<void()>& work) {
+  static std::atomic<void (*)(void (*)(void*), void*, unsigned, unsigned)> known;
+  const auto parallel = openmp(known, "GOMP_parallel");
+  if (parallel == nullptr || is_forked || helpers >= openmp_threads()) return false;
+  // The whole team comes, since OpenMP ends and restarts threads when a team's size changes.
+  std::atomic<int> openings = helpers + 1;
+  auto member = [&] {
+    if (openings.fetch_sub(1) > 0) work();
+  };
+  parallel([](void* function) { (*static_cast<decltype(member)*>(function))(); }, &member, 0, 0);
+  return true;
+}
+
+}  // namespace
+
+void cpu::run_together(int helpers, const std::function<void()>& work) {
+  if (helpers <= 0) return work();
+  if (!run_on_openmp(helpers, work)) own_pool.load()->run(helpers, work);
+}
+
+void set_num_threads(int count) {
+  constexpr int kMaxThreads = 1024;
+  if (count < 0 || count > kMaxThreads) {
+    throw ValueError(
+        text("set_num_threads: count is ", count, ", but must be from 0 to ", kMaxThreads));
+  }
+  requested_threads = count;
+}
+
+int get_num_threads() {
+  if (const int requested = requested_threads; requested > 0) return requested;
+  const int shared = openmp_threads();
+  return shared > 0 ? shared : usable_cores();
+}
+
+}  // namespace lanewise

@@ -1,0 +1,162 @@
+#include "backends/cuda/dialect.h"
+
+#include "codegen/expression.h"
+#include "core/text.h"
+
+namespace lanewise::cuda {
+namespace {
+
+constexpr std::string_view kPrelude = R"(typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int i32;
+typedef long long i64;
+typedef float f32;
+typedef double f64;
+typedef uint2 u32x2;
+typedef uint4 u32x4;
+#define TO(type, x) ((type)(x))
+#define U64(digits) digits##ull
+#define as_f32 __uint_as_float
+#define bits_f32 __float_as_uint
+#define as_f64(x) __longlong_as_double((i64)(x))
+#define bits_f64(x) ((u64)__double_as_longlong(x))
+#define div_f32 __fdiv_rn
+#define div_f64 __ddiv_rn
+#define sqrt_f32 __fsqrt_rn
+#define sqrt_f64 __dsqrt_rn
+#define fma_f32 __fmaf_rn
+#define fma_f64 __fma_rn
+#define abs_f32 fabsf
+#define abs_f64 fabs
+#define neg_f32(x) (-(x))
+#define neg_f64(x) (-(x))
+#define mulhi __umulhi
+#define AT(type, address) (*(type*)__cvta_global_to_generic(address))
+#define load1(address) ((u32)AT(u8, address))
+#define load2(address) ((u32)AT(u16, address))
+#define load4(address) AT(u32, address)
+#define load8(address) AT(u64, address)
+#define load_x2(address) AT(u32x2, address)
+#define load_x4(address) AT(u32x4, address)
+#define store1(address, x) AT(u8, address) = (u8)(x)
+#define store2(address, x) AT(u16, address) = (u16)(x)
+#define store4(address, x) AT(u32, address) = (x)
+#define store8(address, x) AT(u64, address) = (x)
+#define store_x2(address, x, y) AT(u32x2, address) = make_uint2(x, y)
+#define store_x4(address, x, y, z, w) AT(u32x4, address) = make_uint4(x, y, z, w)
+#define WORKGROUP blockIdx.x
+#define THREAD threadIdx.x
+#define EXACT
+#define UNROLL _Pragma("unroll")
+#define BARRIER() __syncthreads()
+#define SHARED(type, name, count) __shared__ type name[count]
+)";
+
+std::string entry(std::string_view shared, int inline_words) {
+  const std::string arguments =
+      inline_words > 0
+          ? text("struct Arguments { u64 words[", inline_words, "]; };\n",
+                 "#define TABLE(i) arguments.words[i]\n#define ROWS 1u\n")
+          : "struct Arguments { const u64* table; u32 rows; };\n"
+            "#define TABLE(i) __ldg(arguments.table + (i))\n#define ROWS arguments.rows\n";
+  return text(arguments, "extern \"C\" __global__ void __launch_bounds__(", kThreads,
+              ") run(const Arguments arguments) {\n", shared);
+}
+
+std::string ptx_type(DType type) {
+  if (type == DType::BFloat16) return "bf16";
+  return text(is_float(type) ? "f" : is_signed(type) ? "s" : "u", 8 * size_of(type));
+}
+
+/// The C type and the constraint of the register that holds a dtype in PTX.
+std::pair<std::string_view, std::string_view> ptx_register(DType type) {
+  if (size_of(type) == 2 && is_float(type)) return {"u16", "h"};
+  if (size_of(type) == 8) return {type_name(type), is_float(type) ? "d" : "l"};
+  return {type_name(type), type == DType::Float32 ? "f" : "r"};
+}
+
+/// Statements that convert `x` and return the result, by one cvt instruction.
+std::string by_cvt(const CastSpec& spec) {
+  constexpr std::array kModes{".rn", ".rz", ".rp", ".rm"};
+  const std::string mode =
+      is_exact(spec.from, spec.to) && is_float(spec.from)
+          ? ""
+          : text(kModes.at(static_cast<int>(spec.rounding)), is_float(spec.to) ? "" : "i");
+  const auto [result, result_constraint] = ptx_register(spec.to);
+  const auto [source, source_constraint] = ptx_register(spec.from);
+  return text(result, " y; asm(\"cvt", mode, ".", ptx_type(spec.to), ".", ptx_type(spec.from),
+              " %0, %1;\" : \"=", result_constraint, "\"(y) : \"", source_constraint, "\"((",
+              source, ")x)); return y",
+              is_narrow(spec.to) ? text(" & ", element_mask(spec.to), "u;") : ";");
+}
+
+/// The instructions that convert a pair run four times as fast as those for one value.
+std::string by_pair(const CastSpec& spec) {
+  return text("u32 y; asm(\"cvt.", spec.rounding == Rounding::NearestEven ? "rn." : "rz.",
+              ptx_type(spec.to),
+              "x2.f32 %0, %1, %2;\" : \"=r\"(y) : \"f\"(0.0f), \"f\"(x)); __builtin_assume(y < "
+              "65536u); return y;");
+}
+
+/// The hardware always saturates. The code after the largest finite one is the overflow's.
+std::string to_float8(const CastSpec& spec) {
+  const bool e4m3 = spec.to == DType::Float8E4M3FN;
+  const std::string_view overflow = e4m3 ? " + (fabsf(x) > 464.0f)" : " + (fabsf(x) >= 61440.0f)";
+  return text("u16 y; asm(\"cvt.rn.satfinite.", e4m3 ? "e4m3" : "e5m2",
+              "x2.f32 %0, %1, %2;\" : \"=h\"(y) : \"f\"(0.0f), \"f\"(x)); return (u32)y",
+              spec.saturate ? "" : overflow, ";");
+}
+
+std::string from_float8(DType from) {
+  return text(
+      from == DType::Float8E5M2
+          ? "u32 wide = x << 8; "
+          : "u32 wide; asm(\"cvt.rn.f16x2.e4m3x2 %0, %1;\" : \"=r\"(wide) : \"h\"((u16)x)); ",
+      "f32 y; asm(\"cvt.f32.f16 %0, %1;\" : \"=f\"(y) : \"h\"((u16)wide)); return y;");
+}
+
+/// The hardware's conversion where it gives our answer for every input; or nothing.
+std::string conversion(const CastSpec& spec, int architecture) {
+  const auto is_one_of = [](DType type, auto... choices) { return ((type == choices) || ...); };
+  const auto is_float8 = [&](DType type) {
+    return architecture >= 89 && is_one_of(type, DType::Float8E4M3FN, DType::Float8E5M2);
+  };
+  const bool nearest = spec.rounding == Rounding::NearestEven;
+  if (spec.from == DType::Float32 && is_float8(spec.to) && nearest) return to_float8(spec);
+  if (spec.saturate || spec.rounding == Rounding::Stochastic || spec.from == spec.to) return "";
+  if (is_float8(spec.from)) return spec.to == DType::Float32 ? from_float8(spec.from) : "";
+  if (spec.from == DType::Float16) return spec.to == DType::Float32 ? by_cvt(spec) : "";
+  if (is_narrow(spec.from)) return "";
+
+  if (spec.from == DType::Float32 && is_one_of(spec.to, DType::Float16, DType::BFloat16) &&
+      architecture >= 80 && (nearest || spec.rounding == Rounding::TowardZero)) {
+    return by_pair(spec);
+  }
+  // NaN gives 0 only from float32 to at most 32 bits.
+  if (is_integer(spec.to))
+    return spec.from == DType::Float32 && size_of(spec.to) <= 4 ? by_cvt(spec) : "";
+  if (spec.to == DType::Float16) return is_float(spec.from) ? by_cvt(spec) : "";
+  return is_narrow(spec.to) || nearest || is_exact(spec.from, spec.to) ? "" : by_cvt(spec);
+}
+
+Helper native(const Graph& graph, const Node& node, int architecture) {
+  if (node.op != Op::Cast) return {};
+  const CastSpec spec = cast_spec(graph, node);
+  const std::string body = conversion(spec, architecture);
+  if (body.empty()) return {};
+  const std::string function =
+      text(spec.from, "_to_", spec.to, "_", name(spec.rounding), spec.saturate ? "_saturate" : "");
+  return {function, text("__device__ __forceinline__ ", type_name(spec.to), " ", function, "(",
+                         type_name(spec.from), " x) { ", body, " }\n")};
+}
+
+}  // namespace
+
+Dialect dialect(int architecture) {
+  return {kPrelude, entry, kMaxInlineWords,
+          [=](const Graph& graph, const Node& node) { return native(graph, node, architecture); }};
+}
+
+}  // namespace lanewise::cuda

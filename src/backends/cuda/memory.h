@@ -1,0 +1,67 @@
+// Device memory for a call's tables and scratch, and the way in which the tables get there.
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <span>
+
+#include "backends/cuda/api.h"
+
+namespace lanewise::cuda {
+
+/// Lets this thread allocate and load code while a graph is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  ~RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  int mode_ = 2;
+};
+
+/// Every function needs the device's context to be current, and one caller at a time.
+class CallMemory {
+ public:
+  explicit CallMemory(bool has_memory_pools) : has_memory_pools_(has_memory_pools) {}
+
+  /// A stream's own memory. The stream's order keeps one call from overwriting an earlier one's.
+  Address for_stream(Handle stream, size_t bytes);
+
+  /// Memory that stays a captured graph's until the graph is destroyed.
+  Address for_graph(Handle graph, size_t bytes);
+
+  /// Pinned memory that no earlier upload still reads. It is valid until `upload`.
+  std::span<uint64_t> stage(size_t words);
+  /// Copies what was staged, in the order of `stream`; or at once, for a graph.
+  void upload(Address to, size_t words, Handle stream, bool for_graph);
+
+  size_t device_bytes() const;
+
+ private:
+  struct Block {
+    Address address = 0;
+    size_t bytes = 0;
+  };
+
+  struct Staging {
+    uint64_t* words;
+    size_t capacity;
+    Handle uploaded;
+  };
+
+  bool has_memory_pools_;
+  std::map<uint64_t, Block> by_stream_;
+  /// The longest unused comes first.
+  std::deque<Staging> staging_;
+  Handle side_stream_ = nullptr;
+  size_t graph_bytes_ = 0;
+  // A graph's destructor may not call the driver, so its blocks wait here for the next graph.
+  std::mutex returned_mutex_;
+  std::multimap<size_t, Address> returned_;
+};
+
+}  // namespace lanewise::cuda
