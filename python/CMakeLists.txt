@@ -1,0 +1,18 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB bindings CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(_core PRIVATE lanewise)
+
+if(SKBUILD)
+  set_target_properties(_core lanewise PROPERTIES INSTALL_RPATH $ORIGIN)
+  install(TARGETS _core lanewise LIBRARY DESTINATION lanewise)
+else()
+  # Beside the Python sources, so that the checkout can be imported.
+  set_target_properties(_core PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/lanewise BUILD_RPATH_USE_ORIGIN ON)
+endif()

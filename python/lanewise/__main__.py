@@ -1,0 +1,3 @@
+from lanewise._cli import main
+
+raise SystemExit(main())

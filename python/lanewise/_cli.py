@@ -1,0 +1,33 @@
+"""The lanewise command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from lanewise import _core
+
+
+def _devices(_: argparse.Namespace) -> int:
+    print(_core.describe_devices(), end="")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lanewise")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    devices = commands.add_parser("devices", help="list each device, and why a back end has none")
+    devices.set_defaults(run=_devices)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except (ValueError, TypeError, RuntimeError, MemoryError) as error:
+        print(f"lanewise: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,106 @@
+"""What the native module needs to know about NumPy and PyTorch. Neither is imported early."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    from lanewise._core import Tensor
+
+Shape = tuple[int, ...]
+
+_NUMPY_OWN = {"bool", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_ML_DTYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
+
+
+def dtype_name(dtype: Any) -> str:
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    import numpy as np
+
+    return "None" if dtype is None else str(np.dtype(dtype))
+
+
+@functools.cache
+def numpy_dtype_name(dtype: np.dtype[Any]) -> str | None:
+    return dtype.name if dtype.isnative and dtype.name in _NUMPY_OWN | _ML_DTYPES else None
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    import numpy as np
+
+    if name in _NUMPY_OWN:
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def numpy_empty(shape: Shape, strides: Shape, name: str, _like: object) -> np.ndarray[Any, Any]:
+    dtype = numpy_dtype(name)
+    array: np.ndarray[Any, Any] = sys.modules["numpy"].ndarray(
+        shape, dtype, strides=[stride * dtype.itemsize for stride in strides] or None
+    )
+    return array
+
+
+def numpy_view(tensor: Tensor, address: int, writable: bool) -> np.ndarray[Any, Any]:
+    import numpy as np
+
+    dtype = numpy_dtype(tensor.dtype)
+    if 0 in tensor.shape:
+        return np.empty(tensor.shape, dtype)
+    interface = {
+        "version": 3,
+        "shape": tensor.shape,
+        "strides": tuple(stride * dtype.itemsize for stride in tensor.strides),
+        "typestr": f"<u{dtype.itemsize}",
+        "data": (address, not writable),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+
+
+def is_torch(x: object) -> bool:
+    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+
+
+def torch_empty(shape: Shape, strides: Shape, name: str, like: torch.Tensor) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty_strided(shape, strides, dtype=getattr(torch, name), device=like.device)
+
+
+def torch_empty_like(like: torch.Tensor) -> Any:
+    return sys.modules["torch"].empty_like(like)
+
+
+def mark_written(written: Any) -> None:
+    """Raises PyTorch's version counters, by which autograd notices a changed tensor."""
+    if (torch := sys.modules.get("torch")) is not None:
+        tensors = written if isinstance(written, (list, tuple)) else (written,)
+        torch.autograd.graph.increment_version([t for t in tensors if isinstance(t, torch.Tensor)])
+
+
+def why_unreadable(x: Any, cause: str) -> str:
+    if is_torch(x) and (layout := str(x.layout)) != "torch.strided":
+        return f"has layout {layout}, but must be dense"
+    if is_torch(x) and x.is_meta:
+        return "is on the meta device, and has no memory"
+    return f"cannot be read: {cause}"
+
+
+def to_library_of(model: Any, tensor: Tensor) -> Any:
+    """`tensor` as an array of the library that `model` is from, if that takes DLPack."""
+    if hasattr(model, "__array_namespace__"):
+        library = model.__array_namespace__()
+    else:
+        library = sys.modules.get(type(model).__module__.partition(".")[0])
+    return library.from_dlpack(tensor) if hasattr(library, "from_dlpack") else tensor

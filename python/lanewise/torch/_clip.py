@@ -1,0 +1,92 @@
+"""The clipping functions of torch.nn.utils."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from lanewise import _core
+from lanewise.torch._support import by_device, warn_of_fallback, why_unsupported
+
+Tensors = torch.Tensor | Iterable[torch.Tensor]
+
+
+def _listed(tensors: Tensors) -> list[torch.Tensor]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+
+
+def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
+
+
+def _falls_back(operation: str, reason: str | None) -> bool:
+    if reason is not None:
+        warn_of_fallback(operation, reason)
+    return reason is not None
+
+
+def get_total_norm(
+    tensors: Tensors,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """The norm of all the tensors together, in float32, or in float64 if any tensor is."""
+    tensors, order = _listed(tensors), float(norm_type)
+    if not tensors:
+        return torch.tensor(0.0)
+    reason = why_unsupported(tensors) if order > 0 else "the order is not positive"
+    if _falls_back("get_total_norm", reason):
+        return torch.nn.utils.get_total_norm(tensors, order, error_if_nonfinite, foreach)
+
+    if order != 2:  # only the 2-norm of a complex tensor is that of its pairs of reals
+        tensors = [t.detach().abs() if t.is_complex() else t for t in tensors]
+    norms: list[torch.Tensor] = [_core.norm(part, order) for part in by_device(tensors).values()]
+    total = norms[0]
+    if len(norms) > 1:
+        total = _core.norm([norm.to(total.device) for norm in norms], order)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(
+            f"The total norm of order {order} for gradients from `parameters` is non-finite, so "
+            "it cannot be clipped. To scale by it anyway, set `error_if_nonfinite=False`"
+        )
+    return total
+
+
+def clip_grads_with_norm_(
+    parameters: Tensors, max_norm: float, total_norm: torch.Tensor, foreach: bool | None = None
+) -> None:
+    """Multiplies the gradients by min(1, max_norm / (total_norm + 1e-6))."""
+    parameters = _listed(parameters)
+    grads = _gradients(parameters)
+    if _falls_back("clip_grads_with_norm_", why_unsupported([*grads, total_norm])):
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
+        return
+    for device, part in by_device(grads).items():
+        _core.clip_grads_with_norm_(part, float(max_norm), total_norm.to(device))
+
+
+def clip_grad_norm_(
+    parameters: Tensors,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """Clips the gradients by their total norm, and returns that norm as it was before."""
+    parameters = _listed(parameters)
+    total_norm = get_total_norm(_gradients(parameters), norm_type, error_if_nonfinite, foreach)
+    clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
+    return total_norm
+
+
+def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
+    """Clamps the gradients to [-clip_value, clip_value]."""
+    parameters = _listed(parameters)
+    grads = _gradients(parameters)
+    if _falls_back("clip_grad_value_", why_unsupported(grads)):
+        torch.nn.utils.clip_grad_value_(parameters, clip_value, foreach)
+        return
+    for part in by_device(grads).values():
+        _core.clip_grad_value_(part, float(clip_value))

@@ -1,0 +1,236 @@
+"""What every fused optimizer shares."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+
+from lanewise import _core
+from lanewise.torch import _checkpoint
+from lanewise.torch._clip import clip_grads_with_norm_, get_total_norm
+from lanewise.torch._support import as_real, warn_of_fallback, why_unsupported
+from lanewise.torch._unscale import unscale_gradients
+
+Group = dict[str, Any]
+
+
+def number(value: float | torch.Tensor) -> float | torch.Tensor:
+    """A hyperparameter as a kernel takes it. One on a GPU stays there, and is read by the kernel."""
+    return value if isinstance(value, torch.Tensor) and not value.is_cpu else float(value)
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """Runs a rule as the fused step. It comes before PyTorch's own class among the bases."""
+
+    _rule: ClassVar[_core.Rule]
+    # Kept out of param_groups, where a distributed checkpoint would insist on them.
+    _options: ClassVar[tuple[str, ...]] = ("max_grad_norm",)
+
+    max_grad_norm: float | None = None
+    #: Set for one step by a scaler: the loss scale, and a flag that skips the step.
+    grad_scale: torch.Tensor | None = None
+    found_inf: torch.Tensor | float | None = None
+    #: Whether any parameter had a gradient in the last step.
+    had_gradients = False
+
+    # Made when first needed, so that a copy or an unpickled optimizer makes its own.
+    _plain_stepper: _core.Stepper | None = None
+    _steppers: dict[torch.device, _core.Stepper] | None = None
+    _outcome: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def _hyperparameters(self, group: Group) -> tuple[Any, ...]:
+        """The rule's scalars after its state."""
+        raise NotImplementedError
+
+    def _state_keys(self, group: Group) -> tuple[str | None, ...]:
+        """The rule's state in its order, with None for what this group does not use."""
+        raise NotImplementedError
+
+    def _set_max_grad_norm(self, max_grad_norm: float | None) -> None:
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            name = type(self).__name__
+            raise ValueError(f"{name}: max_grad_norm is {max_grad_norm}, but must be positive")
+        self.max_grad_norm = max_grad_norm
+
+    @property
+    def grad_norm(self) -> torch.Tensor:
+        """The last step's gradient norm, unscaled and before clipping. It changes in place.
+
+        It is measured only with `max_grad_norm` or a scaler's fused step, and is NaN until then.
+        """
+        return (self._outcome or self._place_outcome(self._parameters()))[0]
+
+    @property
+    def step_skipped(self) -> torch.Tensor:
+        """1 if the last step was skipped, and otherwise 0. It changes in place."""
+        return (self._outcome or self._place_outcome(self._parameters()))[1]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """One step. With `max_grad_norm` or a scaler, it is skipped if a gradient is not finite."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if not self._step_plain():
+            self._step_in_general()
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As PyTorch's, but state keeps its dtype, and state that does not fit is refused."""
+        with _checkpoint.exact_state(self, self._rule):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = (*self._options, "_step_supports_amp_scaling")
+        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in kept}
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _place_outcome(self, params: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        device = params[0].device if params else torch.device("cpu")
+        is_wide = any(p.dtype in (torch.float64, torch.complex128) for p in params)
+        dtype = torch.float64 if is_wide else torch.float32
+        known = self._outcome
+        if known is None or (known[0].device, known[0].dtype) != (device, dtype):
+            known = self._outcome = (
+                torch.full((), math.nan, dtype=dtype, device=device),
+                torch.zeros((), dtype=torch.float32, device=device),
+            )
+        return known
+
+    def _run(self, stepper: _core.Stepper, *step_inputs: Any) -> None:
+        by_group = [self._hyperparameters(group) for group in self.param_groups]
+        written = stepper.run(list(zip(*by_group, strict=True)), *step_inputs)
+        torch.autograd.graph.increment_version(written)
+        self.had_gradients = True
+
+    def _step_plain(self) -> bool:
+        """The steady step: plain real tensors on one device, whose state exists."""
+        stepper, groups = self._plain_stepper, self.param_groups
+        if stepper is None or any(group.get("differentiable") for group in groups):
+            return False
+        keys = [self._state_keys(group) for group in groups]
+        if not stepper.collect([group["params"] for group in groups], self.state, keys):
+            return False
+        try:
+            found_inf = self.found_inf
+            self._run(stepper, self.max_grad_norm, self.grad_scale, found_inf, *self._outcome or ())
+        except (TypeError, ValueError):  # nothing was written; if it is a fault, it is raised again
+            return False
+        return True
+
+    def _step_in_general(self) -> None:
+        self._plain_stepper = None
+        params = [param for param in self._parameters() if param.grad is not None]
+        grads = [grad for param in params if (grad := param.grad) is not None]
+        grad_norm, skipped = self._place_outcome(params or self._parameters())
+        if not params:
+            self.had_gradients = False
+            skipped.zero_()
+            return
+        reason = why_unsupported(params + grads)
+        if any(group.get("differentiable") for group in self.param_groups):
+            reason = "the step is to be differentiable"
+        if reason is not None:
+            warn_of_fallback(type(self).__name__, reason)
+            self._step_with_pytorch()
+            return
+
+        self._make_state()
+        devices = list(dict.fromkeys(param.device for param in params))
+        if len(devices) > 1:
+            self._step_across(devices, grads)
+            return
+        scale, found_inf = (_on(devices[0], x) for x in (self.grad_scale, self.found_inf))
+        stepper = self._load(devices[0])
+        self._run(stepper, self.max_grad_norm, scale, found_inf, grad_norm, skipped)
+        if not any(param.is_complex() for param in params):
+            self._plain_stepper = stepper
+
+    def _step_across(self, devices: list[torch.device], grads: list[torch.Tensor]) -> None:
+        """The devices share one norm and one decision. The clip factor rides in the scale."""
+        grad_norm, skipped = self.grad_norm, self.step_skipped
+        scale = _on(skipped.device, self.grad_scale)
+        skip = torch.as_tensor(self.found_inf if self.found_inf is not None else 0).to(skipped) != 0
+        if scale is not None or self.max_grad_norm is not None:
+            scale = torch.ones_like(skipped) if scale is None else scale
+            grad_norm.copy_(get_total_norm(grads) / scale)
+            skip = skip | ~grad_norm.isfinite()
+            if self.max_grad_norm is not None:
+                scale = scale / (self.max_grad_norm / (grad_norm + 1e-6)).clamp(max=1)
+        for device in devices:
+            self._run(self._load(device), None, _on(device, scale), skip.to(device), None, None)
+        skipped.copy_(skip)
+
+    def _step_with_pytorch(self) -> None:
+        """Unscales, clips and steps one after another. This does write to the gradients."""
+        self.had_gradients = True
+        flags = [] if self.found_inf is None else [self.found_inf]
+        if self.grad_scale is not None:
+            flags += unscale_gradients(self, self.grad_scale.reciprocal(), True).values()
+        if self.max_grad_norm is not None:
+            grads = [grad for param in self._parameters() if (grad := param.grad) is not None]
+            norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
+            self.grad_norm.copy_(norm)
+            flags.append(~norm.isfinite())
+        skip = any(flags)
+        self.step_skipped.fill_(skip)
+        if skip:
+            return
+        if self.max_grad_norm is not None:
+            clip_grads_with_norm_(self._parameters(), self.max_grad_norm, norm)
+        step: Any = super().step.__func__  # type: ignore[attr-defined]
+        with self._without_scaler():  # and without the hooks, which have fired already
+            (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
+
+    @contextlib.contextmanager
+    def _without_scaler(self) -> Iterator[None]:
+        given = self.grad_scale, self.found_inf
+        self.grad_scale = self.found_inf = None
+        try:
+            yield
+        finally:
+            self.grad_scale, self.found_inf = given
+
+    def _make_state(self) -> None:
+        scalars = self._rule.scalar_states
+        for group in self.param_groups:
+            keys = list(filter(None, self._state_keys(group)))
+            for param in group["params"]:
+                if param.grad is None:
+                    continue
+                state = self.state[param]
+                for key in sorted(keys, key=lambda key: key not in scalars):
+                    if key in scalars:
+                        state[key] = _checkpoint.scalar_state(state.get(key, 0), param)
+                    elif key not in state:
+                        # float16 cannot hold a squared gradient.
+                        dtype = torch.float32 if param.dtype == torch.float16 else param.dtype
+                        state[key] = torch.zeros_like(param, dtype=dtype)
+
+    def _load(self, device: torch.device) -> _core.Stepper:
+        """A device's stepper, with that device's tensors. Other parameters leave gaps."""
+        rows = []
+        for group in self.param_groups:
+            keys = self._state_keys(group)
+            for param in group["params"]:
+                row: list[Any] = [None] * (2 + len(keys))
+                if param.grad is not None and param.device == device:
+                    state = [None if key is None else self.state[param][key] for key in keys]
+                    row = [param, param.grad.resolve_conj().resolve_neg(), *state]
+                rows.append([as_real(x) if isinstance(x, torch.Tensor) else x for x in row])
+        self._steppers = self._steppers or {}
+        if device not in self._steppers:
+            self._steppers[device] = _core.Stepper(self._rule, torch.Tensor, torch.nn.Parameter)
+        sizes = [len(group["params"]) for group in self.param_groups]
+        self._steppers[device].load([list(column) for column in zip(*rows, strict=True)], sizes)
+        return self._steppers[device]
+
+
+def _on(device: torch.device, value: torch.Tensor | float | None) -> torch.Tensor | None:
+    return None if value is None else torch.as_tensor(value, device=device)

@@ -1,0 +1,52 @@
+"""Which tensors our kernels take, and how."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from lanewise import _core
+
+# PyTorch on ROCm calls its devices "cuda".
+_BACKENDS = {"cpu": "cpu", "cuda": "hip" if torch.version.hip else "cuda", "xpu": "sycl"}
+
+
+@functools.cache
+def _has_backend(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
+    return f"{_BACKENDS.get(device.type)}:{device.index}" in map(str, _core.devices())
+
+
+def why_unsupported(tensors: Iterable[torch.Tensor]) -> str | None:
+    """What keeps our kernels from these tensors, if anything does."""
+    for tensor in tensors:
+        if tensor.layout != torch.strided:
+            return "a tensor is sparse"
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return f"a {type(tensor).__name__} is not plain memory"
+        if not _has_backend(tensor.device):
+            return f"{tensor.device} has no back end (`lanewise devices` says why)"
+    return None
+
+
+@functools.cache
+def warn_of_fallback(operation: str, reason: str) -> None:
+    """Warns once."""
+    warnings.warn(f"{operation}: {reason}, so PyTorch's own code runs instead", stacklevel=3)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as pairs of reals."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def by_device(tensors: Iterable[torch.Tensor]) -> dict[torch.device, list[torch.Tensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device].append(as_real(tensor))
+    return groups

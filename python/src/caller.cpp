@@ -1,0 +1,163 @@
+#include "caller.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+
+#include "core/shape.h"
+
+namespace lanewise {
+namespace {
+
+bool is_sequence(nb::handle object) {
+  return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
+}
+
+/// A copy that no other thread can change while the interpreter lock is released.
+nb::object frozen(nb::handle sequence) { return nb::tuple(sequence); }
+
+bool is_torch(nb::handle object) {
+  static PyTypeObject* last = nullptr;
+  if (Py_TYPE(object.ptr()) == last) return true;
+  if (dlpack::exchange_of(Py_TYPE(object.ptr())) == nullptr) return false;
+  if (!nb::cast<bool>(interop().attr("is_torch")(object))) return false;
+  last = Py_TYPE(object.ptr());
+  return true;
+}
+
+bool same_layout(const View& a, const View& b) {
+  return a.dtype == b.dtype && std::ranges::equal(shape_of(a), shape_of(b)) &&
+         std::ranges::equal(strides_of(a), strides_of(b));
+}
+
+}  // namespace
+
+View Caller::other_view(nb::handle object) {
+  if (object.is_none()) return {};
+  View view;
+  if (const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()))) {
+    exchange_type_ = Py_TYPE(object.ptr());
+    exchange_ = exchange;
+    view = describe(*exchange, object);
+  } else {
+    view = imported_.emplace_front(to_tensor(object)).view();
+  }
+  if (!first_.is_valid()) {
+    first_ = object;
+    first_view_ = view;
+  }
+  return view;
+}
+
+inline View Caller::view(nb::handle object) {
+  return Py_TYPE(object.ptr()) == exchange_type_ ? describe(*exchange_, object)
+                                                 : other_view(object);
+}
+
+Tensors Caller::lend(nb::object kept, PyObject* const* items, size_t size, bool is_list) {
+  List& list = lists_.emplace_front(List{this, std::move(kept), items, size});
+  if (!is_list) list.items = reinterpret_cast<PyObject* const*>(&list.kept);
+  const auto fetch = [](const void* context, size_t index) {
+    const List& from = *static_cast<const List*>(context);
+    return from.caller->view(from.items[index]);
+  };
+  return {&list, fetch, size, is_list};
+}
+
+Tensors Caller::tensors(nb::handle object) {
+  if (object.is_none()) return {};
+  if (!is_sequence(object)) return lend(nb::borrow(object), nullptr, 1, false);
+  const nb::object tuple = frozen(object);
+  return lend(tuple, PySequence_Fast_ITEMS(tuple.ptr()), nb::len(tuple), true);
+}
+
+Tensors Caller::tensors(std::span<const nb::object> list) {
+  return lend({}, reinterpret_cast<PyObject* const*>(list.data()), list.size(), true);
+}
+
+Tensors Caller::written(nb::handle object) {
+  if (!object.is_none()) mark_written(object);
+  return tensors(object);
+}
+
+Argument Caller::scalars(nb::handle sequence) {
+  const nb::handle tuple = lists_.emplace_front(List{this, frozen(sequence), nullptr, 0}).kept;
+  std::vector<Scalar>& list = scalars_.emplace_front();
+  for (const nb::handle item : tuple) {
+    const std::optional<Scalar> number = to_scalar(item);
+    list.push_back(number ? *number : Scalar(view(item)));
+  }
+  return list;
+}
+
+Argument Caller::argument(nb::handle object) {
+  if (Py_TYPE(object.ptr()) == exchange_type_) return tensors(object);
+  if (const std::optional<Scalar> number = to_scalar(object)) return *number;
+  const bool has_numbers = is_sequence(object) && nb::len(object) > 0 &&
+                           !nb::object(object[0]).is_none() &&
+                           to_scalar(nb::object(object[0])).has_value();
+  return has_numbers ? scalars(object) : tensors(object);
+}
+
+Options Caller::options(nb::handle out, nb::handle skip_if) {
+  out_ = out.is_none() ? nb::handle() : out;
+  return {written(out), tensors(skip_if), {}, this};
+}
+
+Tensor Caller::allocate(const View& wanted) {
+  static const nb::handle empty_like = nb::getattr(interop(), "torch_empty_like").release();
+  nb::object made;
+  const auto layout = [&](const char* function) {
+    return interop().attr(function)(to_tuple(shape_of(wanted)), to_tuple(strides_of(wanted)),
+                                    name(wanted.dtype), first_);
+  };
+  if (first_.is_valid() && is_torch(first_)) {
+    made = same_layout(wanted, first_view_) ? empty_like(first_) : layout("torch_empty");
+  } else if (first_.is_valid() && is_numpy(first_)) {
+    made = layout("numpy_empty");
+  } else {
+    return Host::allocate(wanted);
+  }
+  View placed = wanted;
+  placed.data = view(made).data;
+  return owning(placed, made);
+}
+
+void Caller::run(Plan& plan, Stream stream) {
+  constexpr int64_t kLongWork = 1 << 14;
+  const Device device = plan.device();
+  if (!device.is_host() && exchange_ != nullptr &&
+      exchange_->current_stream(device.dlpack_type(), device.index, &stream.handle) != 0) {
+    throw nb::python_error();
+  }
+  if (plan.elements() < kLongWork) return plan.run(stream);
+  const nb::gil_scoped_release others_may_run;
+  plan.run(stream);
+}
+
+nb::object Caller::wrap(const Tensor& tensor) const {
+  if (const nb::handle made = owner_of(tensor); made.is_valid()) return nb::borrow(made);
+  nb::object own = nb::cast(tensor, nb::rv_policy::copy);
+  if (!first_.is_valid() || nb::isinstance<Tensor>(first_)) return own;
+  return interop().attr("to_library_of")(first_, own);
+}
+
+nb::object Caller::wrap(const Results::Item& result) const {
+  if (!result.is_list) return wrap(result.tensors.at(0));
+  nb::list list;
+  for (const Tensor& tensor : result.tensors) list.append(wrap(tensor));
+  return list;
+}
+
+nb::object Caller::finish(const Results& results) {
+  static const nb::handle mark = nb::getattr(interop(), "mark_written").release();
+  for (size_t k = 0; exchange_ != nullptr && k < written_.size(); ++k) mark(written_[k]);
+  if (out_.is_valid()) return nb::borrow(out_);
+  if (results.size() <= 1) return results.size() == 0 ? nb::none() : wrap(results.only());
+  nb::list all;
+  for (size_t k = 0; k < results.size(); ++k) all.append(wrap(results[k].only()));
+  return nb::tuple(all);
+}
+
+}  // namespace lanewise

@@ -1,0 +1,67 @@
+// One call from Python: it lends the arguments, and makes the results in their library.
+#pragma once
+
+#include <forward_list>
+#include <vector>
+
+#include "lanewise/plan.h"
+#include "objects.h"
+
+namespace lanewise {
+
+class Caller : public Host {
+ public:
+  Caller() = default;
+  Caller(const Caller&) = delete;
+  Caller& operator=(const Caller&) = delete;
+
+  /// A tensor, a list or tuple of them, or None.
+  Tensors tensors(nb::handle object);
+  /// Tensors that the call writes to.
+  Tensors written(nb::handle object);
+  /// The objects must outlive the call.
+  Tensors tensors(std::span<const nb::object> list);
+  /// Tensors, a number, or a list of numbers.
+  Argument argument(nb::handle object);
+  /// Numbers and one-element tensors, one for each group.
+  Argument scalars(nb::handle sequence);
+
+  Options options(nb::handle out = nb::none(), nb::handle skip_if = nb::none());
+
+  Tensor allocate(const View& wanted) override;
+  void run(Plan& plan, Stream stream) override;
+
+  /// Notes an argument that a call has written to, which PyTorch's autograd must learn of.
+  void mark_written(nb::handle object) { written_.push_back(object); }
+
+  /// Ends the call. Gives `out` if there was one; else the result, or a tuple of several.
+  nb::object finish(const Results& results = Results());
+  nb::object wrap(const Results::Item& result) const;
+
+ private:
+  struct List {
+    Caller* caller;
+    nb::object kept;
+    PyObject* const* items;
+    size_t size;
+  };
+
+  Tensors lend(nb::object kept, PyObject* const* items, size_t size, bool is_list);
+  View view(nb::handle object);
+  View other_view(nb::handle object);
+  nb::object wrap(const Tensor& tensor) const;
+
+  std::forward_list<List> lists_;
+  std::forward_list<std::vector<Scalar>> scalars_;
+  std::forward_list<Tensor> imported_;
+  std::vector<nb::handle> written_;
+  nb::handle out_;
+  /// The first tensor, whose library the results are of.
+  nb::handle first_;
+  View first_view_;
+  // The last type that had an exchange; its library gives the stream.
+  PyTypeObject* exchange_type_ = nullptr;
+  const dlpack::Exchange* exchange_ = nullptr;
+};
+
+}  // namespace lanewise

@@ -1,0 +1,12 @@
+// The parts of lanewise._core.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace lanewise {
+
+void bind_tensor(nanobind::module_& module);
+void bind_scaling(nanobind::module_& module);
+void bind_stepper(nanobind::module_& module);
+
+}  // namespace lanewise

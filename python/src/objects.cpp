@@ -1,0 +1,186 @@
+#include "objects.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "core/text.h"
+
+namespace lanewise {
+namespace {
+
+struct Release {
+  void operator()(void* object) const {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire gil;
+    Py_DECREF(static_cast<PyObject*>(object));
+  }
+};
+
+/// What NumPy's `__array_struct__` points to.
+struct ArrayStruct {
+  static constexpr int kWritable = 0x400;
+
+  int two;
+  int rank;
+  char kind;
+  int item_size;
+  int flags;
+  const Py_ssize_t* shape;
+  const Py_ssize_t* strides;
+  void* data;
+};
+
+/// A NumPy type, or null while nothing has imported NumPy.
+PyTypeObject* numpy_type(PyTypeObject*& known, const char* name) {
+  PyObject* const numpy =
+      known == nullptr ? PyDict_GetItemString(PyImport_GetModuleDict(), "numpy") : nullptr;
+  if (numpy != nullptr)
+    known = reinterpret_cast<PyTypeObject*>(nb::getattr(numpy, name).release().ptr());
+  return known;
+}
+
+bool is_instance(nb::handle object, PyTypeObject* type) {
+  return type != nullptr && PyObject_TypeCheck(object.ptr(), type) != 0;
+}
+
+std::string first_line(const nb::python_error& error) {
+  const std::string message = nb::str(error.value()).c_str();
+  return message.substr(0, message.find('\n'));
+}
+
+Tensor from_numpy(nb::handle array) {
+  static const nb::handle dtype_name = nb::getattr(interop(), "numpy_dtype_name").release();
+  const nb::object dtype = array.attr("dtype");
+  const nb::object name = dtype_name(dtype);
+  if (name.is_none()) throw TypeError(text("has the unsupported dtype ", nb::str(dtype).c_str()));
+  const nb::object capsule = array.attr("__array_struct__");
+  const auto& found = *static_cast<ArrayStruct*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+  const Shape shape(found.shape, found.shape + found.rank);
+  Shape strides(found.rank);
+  for (int d = 0; d < found.rank; ++d) {
+    if (shape[d] > 1 && found.strides[d] % found.item_size != 0) {
+      throw ValueError("has strides that are not whole elements");
+    }
+    strides[d] = found.strides[d] / found.item_size;
+  }
+  return owning({found.data,
+                 shape.data(),
+                 strides.data(),
+                 static_cast<int16_t>(found.rank),
+                 parse_dtype(nb::cast<std::string_view>(name)),
+                 (found.flags & ArrayStruct::kWritable) != 0,
+                 {}},
+                array);
+}
+
+}  // namespace
+
+nb::handle interop() {
+  static PyObject* module = nullptr;
+  if (module == nullptr) module = nb::module_::import_("lanewise._interop").release().ptr();
+  return module;
+}
+
+DType to_dtype(nb::handle object) {
+  const nb::object name =
+      nb::isinstance<nb::str>(object) ? nb::borrow(object) : interop().attr("dtype_name")(object);
+  return parse_dtype(nb::cast<std::string_view>(name));
+}
+
+Device to_device(nb::handle object) { return Device(nb::str(object).c_str()); }
+
+bool is_numpy(nb::handle object) {
+  static PyTypeObject* array = nullptr;
+  return is_instance(object, numpy_type(array, "ndarray"));
+}
+
+std::optional<Scalar> to_scalar(nb::handle object) {
+  static PyTypeObject* numpy_scalar = nullptr;
+  PyObject* const raw = object.ptr();
+  if (object.is_none()) return Scalar();
+  if (PyBool_Check(raw)) return Scalar(raw == Py_True);
+  if (PyFloat_Check(raw)) return Scalar(PyFloat_AS_DOUBLE(raw));
+  if (PyLong_Check(raw)) {
+    int64_t number = 0;
+    uint64_t large = 0;
+    if (nb::try_cast(object, number)) return Scalar(number);
+    if (nb::try_cast(object, large)) return Scalar(large);
+    throw ValueError(text("the integer ", nb::str(object).c_str(), " does not fit 64 bits"));
+  }
+  if (!is_instance(object, numpy_type(numpy_scalar, "generic"))) return {};
+  const nb::object item = object.attr("item")();
+  return is_instance(item, numpy_scalar) ? Scalar(nb::cast<double>(item)) : to_scalar(item);
+}
+
+Value to_value(nb::handle object) {
+  if (nb::isinstance<Value>(object)) return nb::cast<Value>(object);
+  const std::optional<Scalar> scalar = to_scalar(object);
+  if (!scalar) {
+    throw TypeError(text("a kernel computes with its arguments and with numbers, but got a ",
+                         nb::inst_name(object).c_str(), "; pass it as an argument"));
+  }
+  if (scalar->form == Scalar::Form::Absent) return {};
+  switch (scalar->dtype) {
+    case DType::Bool: return scalar->bits != 0;
+    case DType::Int64: return static_cast<int64_t>(scalar->bits);
+    case DType::UInt64: return scalar->bits;
+    default: return std::bit_cast<double>(scalar->bits);
+  }
+}
+
+Tensor owning(const View& view, nb::handle owner) {
+  if (view.rank > kMaxRank)
+    throw ValueError(text("has ", view.rank, " dimensions, but the limit is ", kMaxRank));
+  Shape shape(view.shape, view.shape + view.rank);
+  Shape strides(view.strides, view.strides + (view.strides == nullptr ? 0 : view.rank));
+  std::shared_ptr<void> kept(owner.inc_ref().ptr(), Release());
+  if (view.writable)
+    return {view.data,          view.dtype,  std::move(shape),
+            std::move(strides), view.device, std::move(kept)};
+  return {static_cast<const void*>(view.data),
+          view.dtype,
+          std::move(shape),
+          std::move(strides),
+          view.device,
+          std::move(kept)};
+}
+
+nb::handle owner_of(const Tensor& tensor) {
+  const bool is_ours = std::get_deleter<Release>(tensor.owner()) != nullptr;
+  return is_ours ? static_cast<PyObject*>(tensor.owner().get()) : nullptr;
+}
+
+View describe(const dlpack::Exchange& exchange, nb::handle object) {
+  dlpack::Description description;
+  if (exchange.describe(object.ptr(), &description) == 0) return dlpack::view_of(description);
+  const nb::python_error error;
+  throw TypeError(
+      nb::cast<std::string>(interop().attr("why_unreadable")(object, first_line(error))));
+}
+
+Tensor to_tensor(nb::handle object) {
+  if (nb::isinstance<Tensor>(object)) return nb::cast<Tensor>(object);
+  if (is_numpy(object)) return from_numpy(object);
+  if (const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()))) {
+    return owning(describe(*exchange, object), object);
+  }
+  if (!nb::hasattr(object, "__dlpack__")) {
+    throw TypeError(text("is a ", nb::inst_name(object).c_str(),
+                         ", but must be a tensor; lanewise.asarray makes one from plain data"));
+  }
+  try {
+    return dlpack::from_object(object.ptr());
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    throw TypeError("cannot be shared through DLPack: " + first_line(error));
+  }
+}
+
+nb::tuple to_tuple(std::span<const int64_t> numbers) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(numbers.size())));
+  for (Py_ssize_t i = 0; const int64_t number : numbers)
+    PyTuple_SET_ITEM(tuple.ptr(), i++, PyLong_FromLongLong(number));
+  return tuple;
+}
+
+}  // namespace lanewise

@@ -1,0 +1,44 @@
+// From Python's objects to the library's.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+
+#include "dlpack.h"
+#include "lanewise/kernel.h"
+
+namespace nb = nanobind;
+
+namespace lanewise {
+
+/// lanewise._interop, which knows NumPy's and PyTorch's ways.
+nb::handle interop();
+
+/// A name, or NumPy's or PyTorch's own object.
+DType to_dtype(nb::handle object);
+Device to_device(nb::handle object);
+
+/// Nothing if the object is not None, a bool or a number.
+std::optional<Scalar> to_scalar(nb::handle object);
+
+/// Inside a kernel: a Value, a number, or None.
+Value to_value(nb::handle object);
+
+/// A tensor of `view`'s memory, which keeps `owner` alive.
+Tensor owning(const View& view, nb::handle owner);
+
+/// The object that `owning` was given, or null.
+nb::handle owner_of(const Tensor& tensor);
+
+bool is_numpy(nb::handle object);
+
+/// Any library's tensor, without a copy. Errors continue a sentence that starts with its name.
+Tensor to_tensor(nb::handle object);
+
+/// The same, borrowed, for a type that has an exchange.
+View describe(const dlpack::Exchange& exchange, nb::handle object);
+
+nb::tuple to_tuple(std::span<const int64_t> numbers);
+
+}  // namespace lanewise

@@ -1,0 +1,103 @@
+// lanewise.Tensor.
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/text.h"
+#include "module.h"
+#include "objects.h"
+
+namespace lanewise {
+namespace {
+
+using namespace nb::literals;
+
+Tensor moved(const Tensor& tensor, Device device) {
+  const nb::gil_scoped_release others_may_run;
+  return tensor.to(device);
+}
+
+nb::object to_numpy(const Tensor& tensor) {
+  const Tensor host = moved(tensor, Device());
+  return interop().attr("numpy_view")(host, reinterpret_cast<uintptr_t>(host.data()),
+                                      host.writable());
+}
+
+nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/, nb::handle max_version,
+                         nb::handle dl_device, nb::handle copy) {
+  const Device device = tensor.device();
+  const bool elsewhere =
+      !dl_device.is_none() && !dl_device.equal(nb::make_tuple(device.dlpack_type(), device.index));
+  const bool versioned = !max_version.is_none() && nb::cast<int>(max_version[0]) >= 1;
+  if (elsewhere || copy.is(Py_True) || (!versioned && !tensor.writable())) {
+    throw nb::buffer_error(
+        "a lanewise.Tensor is shared as it is: not copied, moved or made writable");
+  }
+  synchronize(device);
+  return nb::steal(dlpack::to_capsule(tensor, versioned));
+}
+
+Tensor import_tensor(nb::handle object, nb::handle device) {
+  Tensor tensor;
+  try {
+    tensor = to_tensor(object);
+  } catch (const TypeError& error) {
+    throw TypeError(text("asarray: x ", error.what()));
+  } catch (const ValueError& error) {
+    throw ValueError(text("asarray: x ", error.what()));
+  }
+  // From here on it is used on the default stream, so its own library's work must be over.
+  const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()));
+  Stream stream;
+  if (exchange != nullptr && !tensor.device().is_host()) {
+    if (exchange->current_stream(tensor.device().dlpack_type(), tensor.device().index,
+                                 &stream.handle) != 0) {
+      throw nb::python_error();
+    }
+    if (stream.handle != nullptr) synchronize(tensor.device(), stream);
+  }
+  return device.is_none() ? tensor : moved(tensor, to_device(device));
+}
+
+}  // namespace
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor", "A strided view of memory on any device.")
+      .def_prop_ro("shape", [](const Tensor& tensor) { return to_tuple(tensor.shape()); })
+      .def_prop_ro(
+          "strides", [](const Tensor& tensor) { return to_tuple(tensor.strides()); },
+          "In elements.")
+      .def_prop_ro("dtype", [](const Tensor& tensor) { return name(tensor.dtype()); })
+      .def_prop_ro("device", &Tensor::device)
+      .def("as_strided", &Tensor::as_strided, "shape"_a, "strides"_a, "offset"_a = 0,
+           "Another view of the same memory. Strides and offset count elements.")
+      .def("numpy", to_numpy, "A view on the CPU, and a copy from any other device.")
+      .def(
+          "__array__",
+          [](const Tensor& tensor, nb::handle dtype, nb::handle copy) {
+            return nb::module_::import_("numpy").attr("array")(to_numpy(tensor), "dtype"_a = dtype,
+                                                               "copy"_a = copy);
+          },
+          "dtype"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack__", export_tensor, nb::kw_only(), "stream"_a = nb::none(),
+           "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack_device__",
+           [](const Tensor& tensor) {
+             return nb::make_tuple(tensor.device().dlpack_type(), tensor.device().index);
+           })
+      .def("__repr__", [](const Tensor& tensor) {
+        return nb::str(text("Tensor(shape=", tensor.shape(), ", dtype=", tensor.dtype(),
+                            ", device=", tensor.device(), ")")
+                           .c_str());
+      });
+
+  module.def("import_tensor", import_tensor, "x"_a, "device"_a.none());
+  module.def(
+      "empty",
+      [](Shape shape, nb::handle dtype, nb::handle device) {
+        return Tensor::empty(std::move(shape), to_dtype(dtype), to_device(device));
+      },
+      "shape"_a, "dtype"_a = "float32", "device"_a = "cpu",
+      "A row-major tensor of uninitialized memory.");
+}
+
+}  // namespace lanewise

@@ -1,0 +1,40 @@
+"""Every test that takes `device` runs on each device that this machine has.
+
+LANEWISE_TEST_DEVICES, such as "cpu,cuda:0", names them instead; a missing one is then a failure.
+"""
+
+import os
+
+import pytest
+
+import lanewise as lw
+
+
+def _names():
+    given = os.environ.get("LANEWISE_TEST_DEVICES")
+    return given.split(",") if given else [str(device) for device in lw.devices()]
+
+
+def pytest_sessionstart():
+    missing = set(_names()) - {str(device) for device in lw.devices()}
+    if missing:
+        raise pytest.UsageError(f"no such device: {sorted(missing)}\n{lw._core.describe_devices()}")
+
+
+@pytest.fixture(params=_names())
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[name for name in _names() if name.split(":")[0] in ("cpu", "cuda")])
+def torch_device(request):
+    """The devices that PyTorch has too."""
+    return request.param
+
+
+@pytest.fixture
+def cpu_settings():
+    """Puts the thread count and the SIMD target back afterwards."""
+    yield
+    lw.set_num_threads(0)
+    lw.set_simd_target(lw.simd_targets()[0])

@@ -1,0 +1,83 @@
+"""Tensors for tests, on any device."""
+
+import ml_dtypes
+import numpy as np
+
+import lanewise as lw
+
+TRAINABLE = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
+
+
+def put(array, device):
+    """A copy on the device, in the same memory order."""
+    return lw.asarray(np.array(array, order="K"), device=device)
+
+
+def scalar(value, device, dtype=np.float32):
+    return put(np.array(value, dtype), device)
+
+
+def bits(x):
+    """The elements' bits, with every NaN alike."""
+    array = np.asarray(x)
+    words = array.view(f"u{array.itemsize}")
+    return np.where(array != array, np.iinfo(words.dtype).max, words).astype(words.dtype)
+
+
+def assert_same_bits(found, expected):
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_array_equal(bits(found), bits(expected))
+
+
+class Guarded:
+    """A strided view of `values` within a buffer of noise, which must stay as it is around it."""
+
+    GUARD = 64
+
+    def __init__(self, values, device, rng, dense=False):
+        values = np.asarray(values)
+        strides, span = [0] * values.ndim, 1
+        for d in rng.permutation(values.ndim):
+            step = 1 if dense else int(rng.choice([1, 1, 1, 1, 2, -1]))
+            strides[d] = span * step
+            padding = 0 if dense else int(rng.choice([0, 0, 1, 4]))
+            span *= max(values.shape[d], 1) * abs(step) + padding
+        backward = sum((1 - n) * s for n, s in zip(values.shape, strides, strict=True) if s < 0 < n)
+        self.offset = self.GUARD + int(rng.choice([0, 0, 1, 3])) + backward
+        self.shape, self.strides = values.shape, strides
+        size = (span + 2 * self.GUARD + 4) * values.itemsize
+        self.before = rng.integers(0, 256, size, dtype=np.uint8).view(values.dtype)
+        self._view_of(self.before)[...] = values
+        self.buffer = put(self.before, device)
+        self.tensor = self.buffer.as_strided(self.shape, strides, self.offset)
+
+    def _view_of(self, buffer):
+        strides = [stride * buffer.itemsize for stride in self.strides]
+        words = buffer.view(f"u{buffer.itemsize}")[self.offset :]
+        return np.lib.stride_tricks.as_strided(words, self.shape, strides).view(buffer.dtype)
+
+    def read(self):
+        """The view's values, after checking every byte around them."""
+        after = self.buffer.numpy().copy()
+        values = self._view_of(after).copy()
+        self._view_of(after)[...] = self._view_of(self.before)
+        assert after.tobytes() == self.before.tobytes(), "a byte outside the view has changed"
+        return values
+
+
+def tree_sum(arrays):
+    """The sum of docs/numerics.md, in the arrays' own type."""
+
+    def one_chunk(values):
+        lanes = np.zeros(1024, values.dtype)
+        for start in range(0, len(values), 1024):
+            row = values[start : start + 1024]
+            lanes[: len(row)] += row
+        while len(lanes) > 1:
+            lanes = lanes[0::2] + lanes[1::2]
+        return lanes[0]
+
+    flat = [array.ravel("K") for array in arrays]
+    chunks = [one_chunk(x[at : at + 8192]) for x in flat for at in range(0, len(x), 8192)]
+    return one_chunk(np.array(chunks, flat[0].dtype))
