@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 
 import torch
-from models import MODELS, Shapes
-from timing import copy_bandwidth, describe, median_seconds, print_header, print_row, synchronize
 
 import lanewise as lw
 import lanewise.torch as lt
+from models import MODELS, Shapes
+from timing import copy_bandwidth, describe, median_seconds, print_header, print_row, synchronize
 
 # The gradient twice; the parameter and both moments read and written.
 BYTES_PER_PARAMETER = 32

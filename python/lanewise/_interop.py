@@ -42,7 +42,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name))
+    scalar_type: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar_type)
 
 
 def numpy_empty(shape: Shape, strides: Shape, name: str, _like: object) -> np.ndarray[Any, Any]:

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from support import TRAINABLE, assert_same_bits, put, scalar
 
 import lanewise as lw
 import lanewise.torch as lt
+from support import TRAINABLE, assert_same_bits, put, scalar
 
 SIZES = [0, 1, 33, 9000, 70001, *range(2, 40)]
 

@@ -3,9 +3,9 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from support import TRAINABLE, Guarded, assert_same_bits, put, tree_sum
 
 import lanewise as lw
+from support import TRAINABLE, Guarded, assert_same_bits, put, tree_sum
 
 ORDERS = [1, 2, math.inf, 0.5, 3, 7.5]
 

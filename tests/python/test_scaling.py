@@ -1,9 +1,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import TRAINABLE, Guarded, assert_same_bits, put, scalar
 
 import lanewise as lw
+from support import TRAINABLE, Guarded, assert_same_bits, put, scalar
 
 
 def unscaled(values, inv_scale):

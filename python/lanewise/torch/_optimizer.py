@@ -19,7 +19,7 @@ Group = dict[str, Any]
 
 
 def number(value: float | torch.Tensor) -> float | torch.Tensor:
-    """A hyperparameter as a kernel takes it. One on a GPU stays there, and is read by the kernel."""
+    """A hyperparameter as a kernel takes it. One on a GPU stays there, for the kernel to read."""
     return value if isinstance(value, torch.Tensor) and not value.is_cpu else float(value)
 
 
