@@ -94,6 +94,8 @@ struct Kernel::Cache {
   Definition definition;
   uint64_t serial;
   std::map<Signature, std::shared_ptr<const Stages>> traced;
+  /// The kernel for each pattern of quantized operands.
+  std::map<std::string, Kernel> variants{};
 };
 
 /// Traces a kernel, once for each signature.

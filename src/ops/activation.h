@@ -1,0 +1,51 @@
+// What all activations share: a kernel, its in-place twin, and the quantization of new codes.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "lanewise/quantized.h"
+
+namespace lanewise {
+
+class Activation {
+ public:
+  /// The results of a bounded function, over which its new codes are spread.
+  struct Range {
+    int low;
+    int high;
+  };
+
+  /// The first parameter is x. `samples` are typical numbers for the others.
+  Activation(std::string_view name, const Definition& definition, std::vector<Scalar> samples = {},
+             std::optional<Range> range = {});
+
+  std::string_view name() const { return name_; }
+  const Kernel& kernel() const { return kernel_; }
+  const std::vector<Scalar>& samples() const { return samples_; }
+
+  /// How new codes are quantized, given the input's.
+  Quantization result_quantization(const Quantization& input) const;
+
+  OperandResults operator()(std::initializer_list<Operand> arguments,
+                            const OperandOptions& options) const;
+  void in_place(std::initializer_list<Operand> arguments, const Options& options) const;
+
+ private:
+  std::string_view name_;
+  Kernel kernel_;
+  Kernel in_place_;
+  std::vector<Scalar> samples_;
+  std::optional<Range> range_;
+};
+
+std::span<const Activation> activations();
+const Activation& activation(std::string_view name);
+const Activation& gelu_activation(std::string_view approximate);
+
+/// Refuses anything but "none" and "tanh".
+bool is_tanh_approximation(std::string_view approximate);
+
+}  // namespace lanewise
