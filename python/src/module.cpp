@@ -66,6 +66,8 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_errors);
   bind_devices(module);
   bind_tensor(module);
+  bind_value(module);
+  bind_kernel(module);
   bind_scaling(module);
   bind_stepper(module);
 }

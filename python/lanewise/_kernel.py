@@ -1,0 +1,62 @@
+"""Kernels written in Python."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from lanewise import _core
+
+_RESERVED = ("out", "skip_if", "backend")
+
+
+def _parameters(name: str, body: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = list(inspect.signature(body).parameters.values())
+    for parameter in parameters:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise TypeError(f"{name}: a kernel names each parameter, so it cannot take {parameter}")
+        if parameter.name in _RESERVED:
+            raise TypeError(f"{name}: {parameter.name} is a call's own keyword; rename it")
+    if all(parameter.kind == parameter.KEYWORD_ONLY for parameter in parameters):
+        raise TypeError(f"{name}: a kernel needs a tensor, which is a positional parameter")
+    return parameters
+
+
+class Kernel(_core.Kernel):
+    """What `kernel` makes of a function."""
+
+    def __init__(self, body: Callable[..., Any]) -> None:
+        if not callable(body):
+            raise TypeError(f"kernel: takes a function, but got a {type(body).__name__}")
+        name = getattr(body, "__name__", "kernel")
+        parameters = _parameters(name, body)
+        tensors = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
+        scalars = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        super().__init__(name, tensors, scalars, defaults)
+        self.__name__ = self.__qualname__ = name
+        functools.update_wrapper(self, body)
+        self._body, self._tensors, self._scalars = body, tensors, scalars
+
+    def _run_body(self, values: list[Any]) -> Any:
+        count = len(self._tensors)
+        return self._body(*values[:count], **dict(zip(self._scalars, values[count:], strict=True)))
+
+    def __repr__(self) -> str:
+        return f"<lanewise.Kernel {self.__name__}>"
+
+    def __reduce__(self) -> str:
+        """Pickles and copies by name, as a function does."""
+        return self.__qualname__
+
+
+def kernel(body: Callable[..., Any]) -> Kernel:
+    """Makes a kernel of a function of one element.
+
+    Positional parameters are tensors, or lists of them; keyword-only ones are scalars. The body
+    runs once for each combination of dtypes, and returns a value, a tuple of values or nothing.
+    A call also takes `out=`, which is a tuple for several results, and `skip_if=`.
+    """
+    return Kernel(body)

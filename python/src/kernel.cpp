@@ -1,0 +1,227 @@
+// The call path of a kernel written in Python. lanewise.Kernel adds what happens only once.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <utility>
+
+#include "caller.h"
+#include "core/text.h"
+#include "module.h"
+#include "tracing.h"
+
+namespace lanewise {
+namespace {
+
+using namespace nb::literals;
+
+thread_local int running_bodies = 0;
+
+struct RunningBody {
+  RunningBody() { ++running_bodies; }
+  ~RunningBody() { --running_bodies; }
+  RunningBody(const RunningBody&) = delete;
+  RunningBody& operator=(const RunningBody&) = delete;
+};
+
+/// A body's TypeError, in the form that the planner looks for when it guesses an empty list's
+/// dtype.
+struct BodyTypeError : TypeError {
+  std::exception_ptr original = std::current_exception();
+  BodyTypeError() : TypeError("a kernel's body raised a TypeError") {}
+};
+
+/// Bools and None stay Python's own, so that the body can branch on them.
+nb::object for_body(Value value) {
+  if (!value.present()) return nb::none();
+  if (value.dtype() == DType::Bool && value.strength() == Value::Strength::Number) {
+    if (const std::optional<int64_t> truth = value.constant()) return nb::bool_(*truth != 0);
+  }
+  return nb::cast(value);
+}
+
+/// Tells autograd of the parameters that the body assigns to.
+class KernelCaller : public Caller {
+ public:
+  explicit KernelCaller(std::span<const nb::handle> arguments) : arguments_(arguments) {}
+
+  void run(Plan& plan, Stream stream) override {
+    for (size_t k = 0; k < arguments_.size(); ++k) {
+      if (plan.writes(k)) mark_written(arguments_[k]);
+    }
+    Caller::run(plan, stream);
+  }
+
+ private:
+  std::span<const nb::handle> arguments_;
+};
+
+class PythonKernel {
+ public:
+  PythonKernel(const std::string& name, const std::vector<std::string>& tensors,
+               const std::vector<std::string>& scalars, const nb::dict& defaults)
+      : kernel_({name, tensors, scalars, [this](auto values) { return trace(values); }}),
+        parameters_(tensors.size() + scalars.size()) {
+    for (const auto& names : {tensors, scalars, {"out", "skip_if"}}) {
+      for (const std::string& keyword : names) {
+        const nb::object key = nb::steal(PyUnicode_InternFromString(keyword.c_str()));
+        keywords_.push_back(key);
+        defaults_.push_back(defaults.contains(key) ? nb::object(defaults[key]) : nb::object());
+      }
+    }
+    defaults_[parameters_] = defaults_[parameters_ + 1] = nb::none();
+  }
+  PythonKernel(const PythonKernel&) = delete;
+  PythonKernel& operator=(const PythonKernel&) = delete;
+
+  nb::object call(const nb::args& positional, const nb::kwargs& named) const {
+    std::array<nb::handle, kMaxParameters + 2> objects;
+    match(positional, named, objects);
+    const std::span arguments(objects.data(), parameters_);
+    const nb::handle out = objects[parameters_];
+    const nb::handle skip_if = objects[parameters_ + 1];
+    if (!is_traced(arguments)) return launch(arguments, out, skip_if);
+
+    if (!out.is_none() || !skip_if.is_none()) fail("takes no out= or skip_if= inside a kernel");
+    nb::list values;
+    for (const nb::handle argument : arguments) values.append(for_body(to_value(argument)));
+    return nb::find(this).attr("_run_body")(values);
+  }
+
+ private:
+  template <class Error = TypeError, class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    throw Error(text(kernel_.definition().name, ": ", parts...));
+  }
+
+  std::string keyword(size_t slot) const { return nb::cast<std::string>(keywords_[slot]); }
+
+  size_t slot_of(nb::handle key) const {
+    auto found = std::ranges::find_if(keywords_, [&](nb::handle own) { return own.is(key); });
+    if (found == keywords_.end()) {
+      found = std::ranges::find_if(keywords_, [&](nb::handle own) { return own.equal(key); });
+    }
+    if (found == keywords_.end()) fail("has no parameter named ", nb::str(key).c_str());
+    return found - keywords_.begin();
+  }
+
+  /// Gives each parameter its object, and then out and skip_if theirs.
+  void match(const nb::args& positional, const nb::kwargs& named,
+             std::span<nb::handle> objects) const {
+    const size_t tensors = kernel_.definition().tensors.size();
+    if (positional.size() > tensors) {
+      fail("takes ", tensors, " tensors, but got ", positional.size(), "; scalars go by keyword");
+    }
+    for (size_t slot = 0; const nb::handle object : positional) objects[slot++] = object;
+    for (const auto [key, object] : named) {
+      const size_t slot = slot_of(key);
+      if (objects[slot].is_valid()) fail(keyword(slot), " is given twice");
+      objects[slot] = object;
+    }
+    for (size_t slot = 0; slot < keywords_.size(); ++slot) {
+      if (!objects[slot].is_valid()) objects[slot] = defaults_[slot];
+      if (!objects[slot].is_valid()) fail(keyword(slot), " is missing");
+    }
+  }
+
+  std::vector<Value> trace(std::span<const Value> arguments) const {
+    const RunningBody running;
+    nb::list values;
+    for (const Value& argument : arguments) values.append(for_body(argument));
+    nb::object returned;
+    try {
+      returned = nb::find(this).attr("_run_body")(values);
+    } catch (const nb::python_error& error) {
+      if (error.matches(PyExc_TypeError)) throw BodyTypeError();
+      throw;
+    }
+    if (returned.is_none()) return {};
+    std::vector<Value> results;
+    const bool several = PyTuple_Check(returned.ptr());
+    for (const nb::handle item : several ? nb::tuple(returned) : nb::make_tuple(returned)) {
+      if (!nb::isinstance<Value>(item) && (item.is_none() || !to_scalar(item))) {
+        fail("the body must return a value, a tuple of values or nothing, but returned a ",
+             nb::inst_name(item).c_str(), several ? " in its tuple" : "");
+      }
+      results.push_back(to_value(item));
+    }
+    return results;
+  }
+
+  Argument lend(Caller& caller, size_t slot, nb::handle object) const {
+    const auto is_number = [](nb::handle item) { return !item.is_none() && to_scalar(item); };
+    try {
+      if (slot >= kernel_.definition().tensors.size() &&
+          (PyList_Check(object.ptr()) || PyTuple_Check(object.ptr()))) {
+        for (const nb::handle item : object) {
+          if (is_number(item)) return caller.scalars(object);
+        }
+      }
+      return caller.argument(object);
+    } catch (const TypeError& error) {
+      fail("an entry of ", keyword(slot), " ", error.what());
+    } catch (const ValueError& error) {
+      fail<ValueError>(keyword(slot), ": ", error.what());
+    }
+  }
+
+  nb::object launch(std::span<const nb::handle> objects, nb::handle out, nb::handle skip_if) const {
+    KernelCaller caller(objects);
+    std::vector<Argument> arguments;
+    arguments.reserve(objects.size());
+    for (const nb::handle object : objects) {
+      arguments.push_back(lend(caller, arguments.size(), object));
+    }
+    try {
+      if (PyTuple_Check(out.ptr()) && nb::len(out) > 0) {
+        return launch_into(caller, arguments, nb::borrow<nb::tuple>(out), skip_if);
+      }
+      const Options options = caller.options(out, skip_if);
+      return caller.finish(kernel_(arguments, {&options.out, options.out ? 1U : 0U}, options));
+    } catch (const BodyTypeError& error) {
+      std::rethrow_exception(error.original);
+    }
+  }
+
+  /// With a place for each result; None gets new tensors.
+  nb::object launch_into(Caller& caller, std::span<const Argument> arguments, const nb::tuple& out,
+                         nb::handle skip_if) const {
+    std::vector<Tensors> places;
+    places.reserve(out.size());
+    for (const nb::handle place : out) places.push_back(caller.written(place));
+    const Results results = kernel_(arguments, places, caller.options(nb::none(), skip_if));
+    caller.finish();
+    if (results.size() == 0) return out;
+    nb::list all;
+    for (size_t k = 0; k < places.size(); ++k) {
+      all.append(places[k] ? nb::object(out[k]) : caller.wrap(results[k].only()));
+    }
+    return nb::tuple(all);
+  }
+
+  Kernel kernel_;
+  size_t parameters_;
+  // The parameters', and then out's and skip_if's.
+  std::vector<nb::object> keywords_;
+  std::vector<nb::object> defaults_;
+};
+
+}  // namespace
+
+bool in_python_body() { return running_bodies > 0; }
+
+bool is_traced(std::span<const nb::handle> arguments) {
+  const auto is_value = [](nb::handle object) { return nb::isinstance<Value>(object); };
+  const auto is_number = [](nb::handle object) { return to_scalar(object).has_value(); };
+  return std::ranges::any_of(arguments, is_value) ||
+         (in_python_body() && std::ranges::all_of(arguments, is_number));
+}
+
+void bind_kernel(nb::module_& module) {
+  using Names = const std::vector<std::string>&;
+  nb::class_<PythonKernel>(module, "Kernel")
+      .def(nb::init<const std::string&, Names, Names, const nb::dict&>(), "name"_a, "tensors"_a,
+           "scalars"_a, "defaults"_a)
+      .def("__call__", &PythonKernel::call);
+}
+
+}  // namespace lanewise

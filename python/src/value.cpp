@@ -1,0 +1,205 @@
+// lanewise.Value, and the functions that a kernel's body calls.
+#include <nanobind/stl/string_view.h>
+
+#include <cmath>
+
+#include "caller.h"
+#include "core/text.h"
+#include "module.h"
+#include "tracing.h"
+
+namespace lanewise {
+namespace {
+
+using namespace nb::literals;
+
+using Unary = Value (*)(Value);
+using Binary = Value (*)(Value, Value);
+
+constexpr const char* kPowers =
+    "** takes a constant exponent that is an integer, 0.5 or -0.5; for other powers of a positive "
+    "base use exp(log(base) * exponent)";
+
+Value whole_power(Value x, uint64_t exponent) {
+  if (exponent == 1) return x;
+  const Value half = whole_power(x, exponent / 2);
+  return exponent % 2 == 0 ? half * half : half * half * x;
+}
+
+Value power(Value x, nb::handle exponent) {
+  constexpr double kLargest = 0x1p53;
+  const std::optional<Scalar> scalar = to_scalar(exponent);
+  if (!scalar || exponent.is_none()) throw TypeError(kPowers);
+  const auto n = static_cast<double>(nb::float_(exponent));
+  if (n == 0.5) return sqrt(x);
+  if (n == -0.5) return rsqrt(x);
+  if (n != std::floor(n) || std::abs(n) >= kLargest) throw ValueError(kPowers);
+
+  x = promote(x, is_float(scalar->dtype) ? Value(1.0) : Value(1));
+  if (n == 0) return where(true, 1, x);
+  if (n < 0 && !is_float(x.dtype())) refuse_dtype(x, "a negative power needs a float");
+  const Value product = whole_power(x, static_cast<uint64_t>(std::abs(n)));
+  return n < 0 ? 1.0 / product : product;
+}
+
+void bind_operators(nb::module_& module) {
+  nb::class_<Value> type(module, "Value", "One element of a tensor, or a scalar, inside a kernel.");
+  const auto unary = [&](const char* name, Unary function) { type.def(name, function); };
+  const auto binary = [&](const std::string& name, Binary function) {
+    type.def(
+        text("__", name, "__").c_str(),
+        [function](Value a, nb::handle b) { return function(a, to_value(b)); }, "other"_a.none());
+  };
+  const auto reflected = [&](const std::string& name, Binary function) {
+    binary(name, function);
+    type.def(
+        text("__r", name, "__").c_str(),
+        [function](Value b, nb::handle a) { return function(to_value(a), b); }, "other"_a.none());
+  };
+  reflected("add", operator+);
+  reflected("sub", operator-);
+  reflected("mul", operator*);
+  reflected("truediv", operator/);
+  reflected("floordiv", floor_divide);
+  reflected("mod", remainder);
+  reflected("and", operator&);
+  reflected("or", operator|);
+  reflected("xor", operator^);
+  reflected("lshift", operator<<);
+  reflected("rshift", operator>>);
+  binary("eq", operator==);
+  binary("ne", operator!=);
+  binary("lt", operator<);
+  binary("le", operator<=);
+  binary("gt", operator>);
+  binary("ge", operator>=);
+  unary("__neg__", operator-);
+  unary("__pos__", [](Value x) { return x; });
+  unary("__invert__", operator~);
+  unary("__abs__", abs);
+  unary("__round__", round);
+  unary("__floor__", floor);
+  unary("__ceil__", ceil);
+  type.def("__pow__", power, "exponent"_a.none());
+  type.def("__rpow__", [](Value, nb::handle) -> Value { throw TypeError(kPowers); });
+
+  type.def("__bool__", [](Value x) { return static_cast<bool>(x); });
+  for (const char* name : {"__float__", "__index__"}) {
+    type.def(name, [](Value) -> Value {
+      throw TypeError(
+          "a traced value is not a Python number, since the body runs once for all elements and "
+          "calls; use lanewise's functions, such as sqrt and cast");
+    });
+  }
+  type.def_prop_ro("dtype", [](Value x) { return name(x.dtype()); });
+  type.def("__repr__", [](Value x) { return nb::str(text("Value(", x.dtype(), ")").c_str()); });
+  // NumPy's scalars then leave the operation to the reflected methods.
+  type.attr("__array_ufunc__") = nb::none();
+}
+
+template <class, class T>
+using Each = T;
+
+/// A function that traces inside a kernel, and is a kernel of its own outside.
+template <class... Names>
+void elementwise(nb::module_& module, const char* name, Value (*function)(Each<Names, Value>...),
+                 const char* doc, Names... names) {
+  const Kernel eager({name, {names...}, {}, spread<sizeof...(Names)>(function)});
+  const auto call = [=](Each<Names, nb::handle>... arguments, nb::handle out) {
+    if (!is_traced(std::array{arguments...})) {
+      Caller caller;
+      return caller.finish(eager({caller.argument(arguments)...}, caller.options(out)));
+    }
+    if (!out.is_none()) throw TypeError(text(name, ": takes no out= inside a kernel"));
+    return nb::cast(std::apply(function, std::array{to_value(arguments)...}));
+  };
+  module.def(name, call, nb::arg(names).none()..., nb::kw_only(), "out"_a = nb::none(), doc);
+}
+
+void bind_elementwise(nb::module_& module) {
+  const auto unary = [&](const char* name, Unary function, const char* doc) {
+    elementwise<const char*>(module, name, function, doc, "x");
+  };
+  const auto binary = [&](const char* name, Binary function, const char* doc) {
+    elementwise<const char*, const char*>(module, name, function, doc, "a", "b");
+  };
+  const auto ternary = elementwise<const char*, const char*, const char*>;
+  binary("min", min, "The smaller of two: NaN if either is NaN, and a if they are equal.");
+  binary("max", max, "The larger of two: NaN if either is NaN, and a if they are equal.");
+  ternary(module, "fma", fma, "a * b + c, rounded once.", "a", "b", "c");
+  ternary(module, "lerp", lerp, "From start at weight 0 to end at weight 1, exact at both.",
+          "start", "end", "weight");
+  unary("sign", sign, "-1, 0 or 1; NaN for NaN.");
+  unary("sqrt", sqrt, "The square root, correctly rounded.");
+  unary("rsqrt", rsqrt, "1 / sqrt(x).");
+  unary("exp", exp, "e to the power x.");
+  unary("expm1", expm1, "exp(x) - 1, accurate near zero.");
+  unary("log", log, "The natural logarithm.");
+  unary("erf", erf, "The error function.");
+  unary("isnan", isnan, "Whether x is NaN.");
+  unary("isfinite", isfinite, "Whether x is neither infinite nor NaN.");
+  unary("round", round, "The nearest integer, ties to even, in x's dtype.");
+  unary("floor", floor, "The largest integer not above x, in x's dtype.");
+  unary("ceil", ceil, "The smallest integer not below x, in x's dtype.");
+}
+
+/// A function that has a meaning only inside a kernel.
+template <class Returned, class... Parameters, class... Extras>
+void body_only(nb::module_& module, const char* name,
+               std::function<Returned(Parameters...)> function, const Extras&... extras) {
+  const auto call = [=](Parameters... arguments) {
+    if (!in_python_body()) throw TypeError(text(name, ": works only inside a @lanewise.kernel"));
+    return function(arguments...);
+  };
+  module.def(name, call, extras...);
+}
+
+void bind_body_only(nb::module_& module) {
+  const auto def = [&](const char* name, auto function, const auto&... extras) {
+    body_only(module, name, std::function(function), extras...);
+  };
+  const auto reduction = [](Value (*reduce)(Value, Over)) {
+    return [reduce](nb::handle x, bool per_tensor) {
+      return reduce(to_value(x), per_tensor ? Over::Tensor : Over::All);
+    };
+  };
+  def("sum", reduction(sum), "x"_a.none(), "per_tensor"_a = false,
+      "In a kernel: the sum over all elements, or over each tensor's, by one fixed tree.");
+  def("amax", reduction(amax), "x"_a.none(), "per_tensor"_a = false,
+      "In a kernel: the largest of all elements, or of each tensor's. NaN if any is NaN.");
+  def(
+      "assign",
+      [](nb::handle parameter, nb::handle value) { assign(to_value(parameter), to_value(value)); },
+      "parameter"_a.none(), "value"_a.none(), "In a kernel: writes to a parameter in place.");
+  def(
+      "raise_if",
+      [](nb::handle condition, nb::handle flag) { raise_if(to_value(condition), to_value(flag)); },
+      "condition"_a.none(), "flag"_a.none(),
+      "In a kernel: sets a one-element flag to 1 if the condition holds anywhere.");
+  def(
+      "skip_if", [](nb::handle condition) { skip_if(to_value(condition)); }, "condition"_a.none(),
+      "In a kernel: if the scalar is not zero, nothing that follows is written.");
+  def(
+      "require",
+      [](nb::handle condition, nb::handle subject, std::string_view need) {
+        require(to_value(condition), to_value(subject), need);
+      },
+      "condition"_a.none(), "subject"_a.none(), "need"_a,
+      "In a kernel: refuses a call unless a condition on numbers holds: 'lr is -1, but <need>'.");
+  def("element_index", element_index,
+      "In a kernel: the element's index in the output's memory order, as uint64.");
+  def("tensor_index", tensor_index, "In a kernel: the tensor's place in its list, as uint32.");
+  def(
+      "random_bits", [](nb::handle seed) { return random_bits(to_value(seed)); }, "seed"_a.none(),
+      "In a kernel: uint32 noise from a seed, the tensor's index and the element's index.");
+}
+
+}  // namespace
+
+void bind_value(nb::module_& module) {
+  bind_operators(module);
+  bind_elementwise(module);
+  bind_body_only(module);
+}
+
+}  // namespace lanewise
