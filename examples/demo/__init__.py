@@ -1,0 +1,1 @@
+"""Trains one model twice, with PyTorch's fused step and with lanewise's."""

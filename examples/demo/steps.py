@@ -1,0 +1,41 @@
+"""The only code that differs between the two runs: what happens after the backward pass."""
+
+from collections.abc import Callable
+
+import torch
+
+import lanewise.torch
+
+MAX_GRAD_NORM = 1.0
+
+Step = Callable[[], None]
+#: From parameters, a learning rate and a loss scale.
+MakeStep = Callable[[list[torch.nn.Parameter], float, float], tuple[torch.amp.GradScaler, Step]]
+
+
+def pytorch_step(
+    params: list[torch.nn.Parameter], lr: float, scale: float
+) -> tuple[torch.amp.GradScaler, Step]:
+    optimizer = torch.optim.AdamW(params, lr, fused=True)
+    scaler = torch.amp.GradScaler(params[0].device.type, scale)
+
+    def step() -> None:
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM)
+        scaler.step(optimizer)
+        scaler.update()
+
+    return scaler, step
+
+
+def lanewise_step(
+    params: list[torch.nn.Parameter], lr: float, scale: float
+) -> tuple[torch.amp.GradScaler, Step]:
+    optimizer = lanewise.torch.AdamW(params, lr, max_grad_norm=MAX_GRAD_NORM)
+    scaler = lanewise.torch.GradScaler(params[0].device.type, scale)
+
+    def step() -> None:
+        scaler.step(optimizer)
+        scaler.update()
+
+    return scaler, step

@@ -1,0 +1,58 @@
+"""What to train: a model, and this repository's own text as its tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from demo.gpt import GPT
+
+ROOT = Path(__file__).resolve().parents[2]
+SOURCES = ["README.md", "docs/*.md", "include/**/*.h", "python/lanewise/**/*.py"]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    make_model: Callable[[], torch.nn.Module]
+    tokens: torch.Tensor
+    batch: int
+    context: int
+    lr: float
+    steps: int
+
+
+def repository_text() -> str:
+    paths = [path for pattern in SOURCES for path in sorted(ROOT.glob(pattern))]
+    return "\n".join(path.read_text(encoding="utf-8") for path in paths)
+
+
+def small_gpt(width: int, layers: int, context: int, batch: int, steps: int) -> Task:
+    return Task(
+        name=f"a GPT of {layers} layers and width {width}",
+        make_model=lambda: GPT(width, layers, context),
+        tokens=torch.tensor(list(repository_text().encode())),
+        batch=batch,
+        context=context,
+        lr=0.25 / width,
+        steps=steps,
+    )
+
+
+def pretrained(name: str, context: int, batch: int, steps: int) -> Task:
+    """A causal language model from the Hugging Face hub, or from a folder."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    models = transformers.AutoModelForCausalLM
+    return Task(
+        name=name,
+        make_model=lambda: models.from_pretrained(name, dtype=torch.float32),
+        tokens=torch.tensor(tokenizer.encode(repository_text())),
+        batch=batch,
+        context=context,
+        lr=5e-5,
+        steps=steps,
+    )

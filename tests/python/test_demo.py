@@ -1,0 +1,26 @@
+"""A real model, trained once with PyTorch's fused step and once with ours."""
+
+import pytest
+import torch
+
+from demo import steps, tasks
+from demo.training import train
+
+
+@pytest.mark.filterwarnings("error:.*PyTorch's own code runs instead")
+def test_loss_follows_pytorch_and_overflows_are_skipped(torch_device):
+    device = torch.device(torch_device)
+    task = tasks.small_gpt(width=64, layers=2, context=32, batch=8, steps=40)
+    theirs = list(train(task, steps.pytorch_step, device))
+    ours = list(train(task, steps.lanewise_step, device))
+
+    skipped = [each.skipped for each in ours]
+    assert skipped == [each.skipped for each in theirs]
+    assert skipped[0]
+    assert sum(skipped) < task.steps // 2
+
+    losses = [each.loss for each in ours]
+    # Under autocast, a last-bit difference in a weight can change how it rounds to float16.
+    tolerance = 1e-3 if device.type == "cpu" else 1e-2
+    assert losses == pytest.approx([each.loss for each in theirs], rel=tolerance)
+    assert min(losses[-5:]) < 0.75 * losses[0]
