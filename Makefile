@@ -1,0 +1,111 @@
+# Each target sets up what it needs on Debian or Ubuntu.
+#
+#   make demo [MODEL=distilbert/distilgpt2] [STEPS=50] [DEVICE=cpu]
+#   make test [LANEWISE_TEST_DEVICES=cpu,cuda:0]
+#   make lint
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+# The tests run on these devices, and fail if one is missing.
+TEST_DEVICES := cpu
+
+APT_BUILD := g++ cmake ninja-build libhwy-dev python3-dev python3-venv
+APT_TEST := libgtest-dev
+
+# PyTorch's wheel also brings the NVRTC that the CUDA back end loads.
+PIP_BUILD := nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.11
+PIP_MODEL := transformers>=4.56
+PIP_TEST := pytest expecttest gfloat onnx
+PIP_LINT := clang-format==14.0.6 clang-tidy==23.1.7 mypy==2.5.0 ruff==0.17.8
+
+BIN := $(abspath $(VENV))/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+CXX_FILES = $(shell find bench examples include python src tests -name '*.cpp' -o -name '*.h')
+
+empty :=
+comma := ,
+with_commas = $(subst $(empty) $(empty),$(comma),$(strip $1))
+
+define apt_install
+@missing=$$(for package in $1; do \
+  dpkg-query -W -f '$${Status}' $$package 2>/dev/null | grep -q 'ok installed' || echo $$package; \
+done); \
+if [ -z "$$missing" ]; then :; \
+elif command -v apt-get >/dev/null; then \
+  $(SUDO) apt-get update && \
+  $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $$missing; \
+else \
+  echo "There is no apt-get here; assuming the equivalents of:" $$missing; \
+fi
+endef
+
+pip_install = $(BIN)/python -m pip install --disable-pip-version-check $(foreach each,$1,'$(each)') \
+  | sed '/^Requirement already satisfied/d'
+
+configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DLANEWISE_PYTHON=ON \
+  -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
+
+SHELL := bash
+.SHELLFLAGS := -e -o pipefail -c
+.NOTPARALLEL:
+.PHONY: demo test lint lint-format lint-python lint-tidy module environment test-environment \
+  linters clean
+
+demo: module
+	$(if $(MODEL),$(call pip_install,$(PIP_MODEL)))
+	PYTHONPATH=python:examples $(BIN)/python -m demo $(if $(MODEL),--model '$(MODEL)') \
+	  $(if $(STEPS),--steps '$(STEPS)') $(if $(DEVICE),--device '$(DEVICE)')
+
+LANEWISE_TEST_DEVICES ?= $(call with_commas,$(TEST_DEVICES))
+test: test-environment $(BIN)/lanewise
+	cmake --build $(BUILD) -j $(JOBS)
+	$(BIN)/lanewise devices
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
+	LANEWISE_TEST_DEVICES=$(LANEWISE_TEST_DEVICES) $(BIN)/python -m pytest -q
+
+lint: lint-format lint-python lint-tidy
+
+lint-format: linters
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+
+lint-python: environment linters
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+lint-tidy: test-environment linters
+	$(BIN)/run-clang-tidy.py -clang-tidy-binary $(BIN)/clang-tidy -p $(BUILD) -j $(JOBS) -quiet \
+	  -source-filter '(?!.*/site-packages/)'
+
+module: environment $(BIN)/lanewise
+	$(configure)
+	cmake --build $(BUILD) -j $(JOBS) --target _core
+
+environment: $(BIN)/pip
+	$(call apt_install,$(APT_BUILD))
+	$(call pip_install,$(PIP_BUILD))
+
+test-environment: environment
+	$(call apt_install,$(APT_TEST))
+	$(call pip_install,$(PIP_TEST))
+	$(configure) -DLANEWISE_TESTS=ON
+
+linters: $(BIN)/pip
+	$(call pip_install,$(PIP_LINT))
+
+$(BIN)/pip:
+	$(call apt_install,$(APT_BUILD))
+	$(PYTHON) -m venv $(VENV)
+
+# The environment imports the checkout, so an edit to the Python sources needs no new install.
+$(BIN)/lanewise: | $(BIN)/pip
+	echo '$(CURDIR)/python' \
+	  > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/lanewise.pth"
+	printf '#!/bin/sh\nexec "%s" -m lanewise "$$@"\n' '$(BIN)/python' > $@
+	chmod +x $@
+
+clean:
+	rm -rf $(BUILD) python/lanewise/_core.*.so
