@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lanewise/activations.h"
+#include "lanewise/cast.h"
 #include "lanewise/device.h"
 #include "lanewise/dtype.h"
 #include "lanewise/error.h"

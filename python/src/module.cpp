@@ -68,6 +68,7 @@ NB_MODULE(_core, module) {
   bind_tensor(module);
   bind_value(module);
   bind_kernel(module);
+  bind_cast(module);
   bind_scaling(module);
   bind_stepper(module);
 }

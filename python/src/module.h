@@ -8,6 +8,7 @@ namespace lanewise {
 void bind_tensor(nanobind::module_& module);
 void bind_value(nanobind::module_& module);
 void bind_kernel(nanobind::module_& module);
+void bind_cast(nanobind::module_& module);
 void bind_scaling(nanobind::module_& module);
 void bind_stepper(nanobind::module_& module);
 
