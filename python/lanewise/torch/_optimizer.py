@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -32,7 +34,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     max_grad_norm: float | None = None
     #: Set for one step by a scaler: the loss scale, and a flag that skips the step.
-    grad_scale: torch.Tensor | None = None
+    grad_scale: torch.Tensor | None  # no default: PyTorch's scaler multiplies by what it finds
     found_inf: torch.Tensor | float | None = None
     #: Whether any parameter had a gradient in the last step.
     had_gradients = False
@@ -57,6 +59,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.max_grad_norm = max_grad_norm
 
     @property
+    def _scale(self) -> torch.Tensor | None:
+        return getattr(self, "grad_scale", None)
+
+    @functools.cached_property
+    def _stepping(self) -> threading.Lock:
+        """A launch lets other threads run, and they must not bind its plan again meanwhile."""
+        return vars(self).setdefault("_stepping", threading.Lock())  # type: ignore[no-any-return]
+
+    @property
     def grad_norm(self) -> torch.Tensor:
         """The last step's gradient norm, unscaled and before clipping. It changes in place.
 
@@ -75,8 +86,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not self._step_plain():
-            self._step_in_general()
+        with self._stepping:
+            if not self._step_plain():
+                self._step_in_general()
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -119,7 +131,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return False
         try:
             found_inf = self.found_inf
-            self._run(stepper, self.max_grad_norm, self.grad_scale, found_inf, *self._outcome or ())
+            self._run(stepper, self.max_grad_norm, self._scale, found_inf, *self._outcome or ())
         except (TypeError, ValueError):  # nothing was written; if it is a fault, it is raised again
             return False
         return True
@@ -146,7 +158,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if len(devices) > 1:
             self._step_across(devices, grads)
             return
-        scale, found_inf = (_on(devices[0], x) for x in (self.grad_scale, self.found_inf))
+        scale, found_inf = (_on(devices[0], x) for x in (self._scale, self.found_inf))
         stepper = self._load(devices[0])
         self._run(stepper, self.max_grad_norm, scale, found_inf, grad_norm, skipped)
         if not any(param.is_complex() for param in params):
@@ -155,7 +167,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step_across(self, devices: list[torch.device], grads: list[torch.Tensor]) -> None:
         """The devices share one norm and one decision. The clip factor rides in the scale."""
         grad_norm, skipped = self.grad_norm, self.step_skipped
-        scale = _on(skipped.device, self.grad_scale)
+        scale = _on(skipped.device, self._scale)
         skip = torch.as_tensor(self.found_inf if self.found_inf is not None else 0).to(skipped) != 0
         if scale is not None or self.max_grad_norm is not None:
             scale = torch.ones_like(skipped) if scale is None else scale
@@ -171,8 +183,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Unscales, clips and steps one after another. This does write to the gradients."""
         self.had_gradients = True
         flags = [] if self.found_inf is None else [self.found_inf]
-        if self.grad_scale is not None:
-            flags += unscale_gradients(self, self.grad_scale.reciprocal(), True).values()
+        if self._scale is not None:
+            flags += unscale_gradients(self, self._scale.reciprocal(), True).values()
         if self.max_grad_norm is not None:
             grads = [grad for param in self._parameters() if (grad := param.grad) is not None]
             norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
@@ -190,12 +202,13 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def _without_scaler(self) -> Iterator[None]:
-        given = self.grad_scale, self.found_inf
-        self.grad_scale = self.found_inf = None
+        given = {
+            key: vars(self).pop(key) for key in vars(self).keys() & {"grad_scale", "found_inf"}
+        }
         try:
             yield
         finally:
-            self.grad_scale, self.found_inf = given
+            vars(self).update(given)
 
     def _make_state(self) -> None:
         scalars = self._rule.scalar_states

@@ -39,13 +39,15 @@ class GradScaler(torch.amp.GradScaler):
             raise RuntimeError("step() has already been called since the last update().")
 
         if state["stage"] is OptState.READY:
-            optimizer.grad_scale = scale
+            divisor = optimizer._scale  # the user's own, which PyTorch's scaler honours too
+            optimizer.grad_scale = scale if divisor is None else scale * divisor
         else:
             optimizer.found_inf = _any_of(list(state["found_inf_per_device"].values()), scale)
         try:
             result = optimizer.step(*args, **kwargs)
         finally:
-            optimizer.grad_scale = optimizer.found_inf = None
+            vars(optimizer).pop("grad_scale", None)
+            optimizer.found_inf = None
         if not optimizer.had_gradients:
             raise AssertionError("No inf checks were recorded for this optimizer.")
         state["found_inf_per_device"] = {scale.device: optimizer.step_skipped}

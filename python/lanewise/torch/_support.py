@@ -46,7 +46,9 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def by_device(tensors: Iterable[torch.Tensor]) -> dict[torch.device, list[torch.Tensor]]:
+    """The tensors' memory as real tensors, for work that does not depend on signs."""
     groups = defaultdict(list)
     for tensor in tensors:
-        groups[tensor.device].append(as_real(tensor))
+        stored = tensor._neg_view() if tensor.is_neg() else tensor
+        groups[tensor.device].append(as_real(stored.conj() if stored.is_conj() else stored))
     return groups

@@ -1,0 +1,197 @@
+"""lanewise.torch.GradScaler, and either library's scaler with either library's optimizers."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+import lanewise.torch as lt
+
+
+def started(device, kind=lt.GradScaler, **options):
+    scaler = kind(device.split(":")[0], **{"init_scale": 8.0, **options})
+    scaler.scale(torch.ones((), device=device))
+    return scaler
+
+
+def with_gradient(value, device, dtype=torch.float32):
+    param = torch.ones(3, dtype=dtype, device=device)
+    param.grad = torch.full_like(param, value)
+    return param
+
+
+def train(device, scaler_kind, optimizer_kind, fused, clips):
+    param = torch.nn.Parameter(torch.linspace(-1, 2, 20, device=device))
+    optimizer = optimizer_kind([param], lr=0.1, eps=0.1, fused=fused)
+    scaler = started(device, scaler_kind, growth_interval=2)
+    scales = []
+    for factor in [math.inf, 1, 2, 1, math.nan, math.inf, 3, 1, 1]:
+        optimizer.zero_grad()
+        scaler.scale(param.square().sum() * factor).backward()
+        if clips:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(param, 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        scales.append(scaler.get_scale())
+    return param, scales, float(optimizer.state[param]["step"]), scaler.state_dict()
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        (lt.GradScaler, lt.AdamW),
+        (lt.GradScaler, torch.optim.AdamW),
+        (torch.amp.GradScaler, lt.AdamW),
+    ],
+)
+def test_any_scaler_works_with_any_optimizer(torch_device, kinds, fused, clips):
+    expected = train(torch_device, torch.amp.GradScaler, torch.optim.AdamW, None, clips)
+    found = train(torch_device, *kinds, fused, clips)
+    torch.testing.assert_close(found[0], expected[0])
+    assert found[1:] == expected[1:]
+
+
+def test_the_scalers_may_take_turns_with_one_optimizer(torch_device):
+    param = with_gradient(8, torch_device)
+    optimizer = lt.Adam([param], fused=True)
+    for kind in [lt.GradScaler, torch.amp.GradScaler] * 2:
+        started(torch_device, kind).step(optimizer)
+        assert optimizer.grad_norm.item() == pytest.approx(3**0.5)
+    assert optimizer.state[param]["step"] == 4
+
+
+def test_only_fused_true_asks_pytorchs_scaler_for_the_scale():
+    assert not getattr(lt.AdamW([torch.ones(1)]), "_step_supports_amp_scaling", False)
+    assert lt.AdamW([torch.ones(1)], fused=True)._step_supports_amp_scaling
+
+
+@pytest.mark.parametrize(
+    ("flag", "steps"), [(0, 2), (2.0, 0), (torch.zeros(1), 2), (torch.ones(1), 0)]
+)
+def test_found_inf_is_any_number_or_tensor(torch_device, flag, steps):
+    param = with_gradient(1, torch_device)
+    optimizer = lt.Adam([param], fused=True)
+    optimizer.grad_scale, optimizer.found_inf = None, flag
+    optimizer.step()
+    optimizer.step()
+    assert optimizer.state[param]["step"] == steps
+
+
+@pytest.mark.parametrize("kind", [lt.GradScaler, torch.amp.GradScaler])
+def test_a_divisor_set_by_the_user_multiplies_the_scale(torch_device, kind):
+    optimizer = lt.Adam([with_gradient(32, torch_device)], fused=True)
+    optimizer.grad_scale = torch.tensor(4.0, device=torch_device)
+    started(torch_device, kind).step(optimizer)
+    assert optimizer.grad_norm.item() == pytest.approx(3**0.5)
+
+
+def test_the_fused_step_takes_float16_and_leaves_gradients_scaled(torch_device):
+    param = with_gradient(32768, torch_device, torch.float16)
+    optimizer = lt.Adam([param], lr=0.25, eps=0)
+    scaler = started(torch_device, init_scale=2.0**45)
+    with pytest.raises(ValueError, match="Attempting to unscale FP16 gradients"):
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert (param.tolist(), param.grad.tolist()) == ([0.75] * 3, [32768] * 3)
+    assert optimizer.grad_norm.item() == pytest.approx(3**0.5 * 2.0**-30)
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+@pytest.mark.parametrize(("value", "scale"), [(3e38, 0.5), (math.inf, 8.0), (math.nan, 8.0)])
+def test_a_skipped_step_changes_nothing_and_can_be_seen(torch_device, value, scale, unscales):
+    params = [with_gradient(1, torch_device), with_gradient(1, torch_device)]
+    optimizer, scaler = lt.AdamW(params), started(torch_device, init_scale=scale)
+    optimizer.step()
+    before = copy.deepcopy([params, optimizer.state_dict()["state"]])
+    params[1].grad[2] = value
+    if unscales:
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+    torch.testing.assert_close([params, optimizer.state_dict()["state"]], before, rtol=0, atol=0)
+    assert (optimizer.step_skipped.item(), scaler.get_scale()) == (1, scale / 2)
+
+
+def test_clipping_alone_skips_a_bad_step_too(torch_device):
+    param = with_gradient(math.inf, torch_device)
+    optimizer = lt.AdamW([param], max_grad_norm=1.0)
+    optimizer.step()
+    assert (param.tolist(), optimizer.step_skipped.item()) == ([1] * 3, 1)
+    param.grad.fill_(1e20)
+    optimizer.step()
+    assert optimizer.step_skipped.item() == 0
+    assert optimizer.grad_norm.item() == pytest.approx(3**0.5 * 1e20)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_a_sparse_gradient_is_checked_after_coalescing(torch_device):
+    param = torch.ones(3, dtype=torch.float16, device=torch_device)
+    values = torch.tensor([40000, 40000]).to(param)
+    param.grad = torch.sparse_coo_tensor([[0, 0]], values, (3,), device=torch_device)
+    scaler = started(torch_device)
+    flags = scaler._check_inf_per_device(torch.optim.SGD([param]))
+    assert [flag.item() for flag in flags.values()] == [1]
+
+
+@pytest.mark.parametrize("bad", [0, 1, 2, None])
+def test_optimizers_skip_alone_and_share_one_update(torch_device, bad):
+    params = [with_gradient(math.inf if k == bad else 1, torch_device) for k in range(3)]
+    kinds = [lt.Adam, torch.optim.SGD, lt.AdamW]
+    optimizers = [kind([param]) for kind, param in zip(kinds, params, strict=True)]
+    scaler = started(torch_device, growth_interval=1)
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    scaler.update()
+    assert [param[0].item() == 1 for param in params] == [k == bad for k in range(3)]
+    assert optimizers[0].step_skipped.item() == (bad == 0)
+    assert scaler.get_scale() == (16 if bad is None else 4)
+
+
+@pytest.mark.parametrize(
+    ("calls", "error", "message"),
+    [
+        (["step", "step"], RuntimeError, r"step\(\) has already been called"),
+        (["unscale_", "unscale_"], RuntimeError, r"unscale_\(\) has already been called"),
+        (["step", "unscale_"], RuntimeError, r"unscale_\(\) is being called after step"),
+        (["update"], AssertionError, "No inf checks were recorded prior to update"),
+        (["zero_grad", "step"], AssertionError, "No inf checks were recorded for this optimizer"),
+        (["closure"], RuntimeError, "Closure use is not currently supported"),
+    ],
+)
+@pytest.mark.parametrize(
+    "kinds", [(lt.GradScaler, lt.Adam), (torch.amp.GradScaler, torch.optim.Adam)]
+)
+def test_misuse_gets_pytorchs_errors(kinds, calls, error, message):
+    scaler, optimizer = started("cpu", kinds[0]), kinds[1]([with_gradient(1, "cpu")])
+    actions = {
+        "step": lambda: scaler.step(optimizer),
+        "unscale_": lambda: scaler.unscale_(optimizer),
+        "update": scaler.update,
+        "zero_grad": optimizer.zero_grad,
+        "closure": lambda: scaler.step(optimizer, closure=float),
+    }
+    for call in calls[:-1]:
+        actions[call]()
+    with pytest.raises(error, match=message):
+        actions[calls[-1]]()
+
+
+def test_a_disabled_scaler_only_steps():
+    param, scaler = with_gradient(1, "cpu"), lt.GradScaler("cpu", enabled=False)
+    scaler.step(lt.Adam([param], lr=0.5))
+    scaler.update()
+    assert (param.tolist(), scaler.state_dict()) == (pytest.approx([0.5] * 3), {})
+
+
+def test_the_scale_can_be_set_saved_and_copied(torch_device):
+    scaler = started(torch_device, growth_interval=5)
+    scaler.update(3.0)
+    scaler.step(lt.Adam([with_gradient(1, torch_device)]))
+    scaler.update()
+    theirs = started(torch_device, torch.amp.GradScaler)
+    theirs.load_state_dict(copy.deepcopy(scaler).state_dict())
+    assert (theirs.get_scale(), theirs.state_dict()["_growth_tracker"]) == (3, 1)
