@@ -22,6 +22,8 @@ def asarray(x: Any, dtype: Any = None, device: Any = None) -> _core.Tensor:
         x = np.asarray(x, None if name is None else _interop.numpy_dtype(name))
         if is_plain and name is None and x.dtype == np.float64:
             x = x.astype(np.float32)
+    elif _interop.is_torch(x):
+        x = x.detach()  # holds on to the memory, even if the caller's tensor is given other data
     tensor = _core.import_tensor(x, device)
     if name is not None and tensor.dtype != name:
         raise TypeError(f"asarray: x has dtype {tensor.dtype}, but dtype is {name}; use cast")

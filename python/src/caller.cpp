@@ -50,9 +50,14 @@ View Caller::other_view(nb::handle object) {
   return view;
 }
 
-inline View Caller::view(nb::handle object) {
-  return Py_TYPE(object.ptr()) == exchange_type_ ? describe(*exchange_, object)
-                                                 : other_view(object);
+// Asking whether a view is negated costs more than describing it, so an optimizer's step asks only
+// of one that starts at an odd element, as the imaginary part of a conjugate does.
+inline View Caller::view(nb::handle object, bool in_a_hurry) {
+  const View found =
+      Py_TYPE(object.ptr()) == exchange_type_ ? describe(*exchange_, object) : other_view(object);
+  const bool is_odd = (reinterpret_cast<uintptr_t>(found.data) & size_of(found.dtype)) != 0;
+  if ((is_odd || !in_a_hurry) && Py_TYPE(object.ptr()) == exchange_type_) refuse_negated(object);
+  return found;
 }
 
 Tensors Caller::lend(nb::object kept, PyObject* const* items, size_t size, bool is_list) {
@@ -60,7 +65,7 @@ Tensors Caller::lend(nb::object kept, PyObject* const* items, size_t size, bool 
   if (!is_list) list.items = reinterpret_cast<PyObject* const*>(&list.kept);
   const auto fetch = [](const void* context, size_t index) {
     const List& from = *static_cast<const List*>(context);
-    return from.caller->view(from.items[index]);
+    return from.caller->view(from.items[index], !from.kept.is_valid());
   };
   return {&list, fetch, size, is_list};
 }

@@ -47,7 +47,7 @@ class Caller : public Host {
   };
 
   Tensors lend(nb::object kept, PyObject* const* items, size_t size, bool is_list);
-  View view(nb::handle object);
+  View view(nb::handle object, bool in_a_hurry = false);
   View other_view(nb::handle object);
   nb::object wrap(const Tensor& tensor) const;
 

@@ -158,10 +158,19 @@ View describe(const dlpack::Exchange& exchange, nb::handle object) {
       nb::cast<std::string>(interop().attr("why_unreadable")(object, first_line(error))));
 }
 
+void refuse_negated(nb::handle object) {
+  static PyObject* const name = PyUnicode_InternFromString("is_neg");
+  if (PyObject_HasAttr(reinterpret_cast<PyObject*>(Py_TYPE(object.ptr())), name) == 0) return;
+  const nb::object answer = nb::steal(PyObject_CallMethodNoArgs(object.ptr(), name));
+  if (!answer.is_valid()) throw nb::python_error();
+  if (answer.is(Py_True)) throw TypeError("is a negated view; resolve_neg() gives its values");
+}
+
 Tensor to_tensor(nb::handle object) {
   if (nb::isinstance<Tensor>(object)) return nb::cast<Tensor>(object);
   if (is_numpy(object)) return from_numpy(object);
   if (const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()))) {
+    refuse_negated(object);
     return owning(describe(*exchange, object), object);
   }
   if (!nb::hasattr(object, "__dlpack__")) {

@@ -74,8 +74,13 @@ void bind_tensor(nb::module_& module) {
       .def(
           "__array__",
           [](const Tensor& tensor, nb::handle dtype, nb::handle copy) {
-            return nb::module_::import_("numpy").attr("array")(to_numpy(tensor), "dtype"_a = dtype,
-                                                               "copy"_a = copy);
+            if (copy.is(Py_False) && !tensor.device().is_host()) {
+              throw ValueError(text("a tensor on ", tensor.device(), " reaches NumPy as a copy"));
+            }
+            const nb::module_ numpy = nb::module_::import_("numpy");
+            // NumPy 1 does not take copy=None.
+            if (copy.is_none()) return numpy.attr("asarray")(to_numpy(tensor), dtype);
+            return numpy.attr("array")(to_numpy(tensor), dtype, "copy"_a = copy);
           },
           "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack__", export_tensor, nb::kw_only(), "stream"_a = nb::none(),

@@ -1,0 +1,136 @@
+"""lw.Tensor, and other libraries' tensors, odd ones included."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import lanewise as lw
+from support import TRAINABLE, assert_same_bits, put
+
+
+@pytest.mark.parametrize("dtype", [*TRAINABLE, np.bool_, np.int8, np.uint64])
+def test_a_tensor_keeps_its_values_and_layout(device, dtype):
+    values = np.arange(24).astype(dtype).reshape(2, 3, 4).transpose(2, 0, 1)
+    tensor = lw.asarray(values, device=device)
+    assert (tensor.shape, tensor.strides) == ((4, 2, 3), (1, 12, 4))
+    assert (tensor.dtype, tensor.device) == (np.dtype(dtype).name, device)
+    assert_same_bits(np.asarray(tensor), values)
+    assert_same_bits(lw.asarray(values[::-2, :, 1], device=device).numpy(), values[::-2, :, 1])
+
+
+@pytest.mark.parametrize(
+    ("data", "dtype", "expected"),
+    [(1.5, None, "float32"), ([[1, 2]], None, "int64"), ([1], torch.bfloat16, "bfloat16")],
+)
+def test_plain_data_takes_pytorchs_dtypes(data, dtype, expected):
+    tensor = lw.asarray(data, dtype)
+    assert (tensor.dtype, tensor.numpy().tolist()) == (expected, data)
+
+
+def test_a_view_stays_within_its_memory(device):
+    tensor = put(np.arange(6.0), device)
+    assert tensor.as_strided([2, 2], [-3, 1], 3).numpy().tolist() == [[3, 4], [0, 1]]
+    for view in [([7], [1]), ([2], [-1]), ([1], [1], 6), ([2, 2], [1]), ([3], [2**62])]:
+        with pytest.raises(ValueError, match=r"as_strided|strides"):
+            tensor.as_strided(*view)
+
+
+def test_a_tensor_keeps_its_memory_alive_and_no_longer():
+    array = np.ones(3)
+    alive, view = weakref.ref(array), lw.asarray(array).as_strided([1], [1]).numpy()
+    del array
+    assert alive() is not None
+    del view
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_tensor_outlives_a_change_of_pytorchs_data():
+    param = torch.nn.Parameter(torch.ones(3))
+    storage = torch.multiprocessing.reductions.StorageWeakRef(param.untyped_storage())
+    tensor = lw.asarray(param)
+    param.data = torch.zeros(3)
+    assert not storage.expired()
+    assert tensor.numpy().tolist() == [1, 1, 1]
+
+
+class Foreign:
+    """A library that has nothing but DLPack, of the oldest kind."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
+
+
+def test_dlpack_shares_memory_both_ways():
+    array = np.float32([[3, 0], [4, 0]])
+    lw.clip_grad_value_(Foreign(array[:, 0]), 3.5)
+    torch.from_dlpack(lw.asarray(array))[0, 1] = 1
+    assert np.shares_memory(np.from_dlpack(lw.asarray(array)), array)
+    assert array.tolist() == [[3, 1], [3.5, 0]]
+
+
+def test_read_only_memory_stays_read_only():
+    tensor = lw.asarray(np.broadcast_to(np.ones(3), 3))
+    assert not tensor.numpy().flags.writeable
+    with pytest.raises(ValueError, match="grads is read-only"):
+        lw.clip_grad_value_(tensor.as_strided([1], [1]), 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [(np.array, np.ndarray), (torch.tensor, torch.Tensor), (lw.asarray, lw.Tensor)],
+)
+def test_a_result_is_of_the_first_tensors_library(make, kind):
+    total = lw.norm([make(2.0), np.float32([2]), torch.ones(8)])
+    assert (type(total), np.asarray(total).tolist()) == (kind, 4)
+
+
+ODD = {
+    "byte-swapped": (lambda: np.ones(2, ">f4"), "has the unsupported dtype >f4"),
+    "object": (lambda: np.ones(2, object), "has the unsupported dtype object"),
+    "unaligned": (lambda: np.zeros(9, "u1")[1:].view("f4"), "is not aligned"),
+    "field": (lambda: np.zeros(2, "f4,u1")["f0"], "has strides that are not whole"),
+    "deep": (lambda: torch.ones([1] * 33), "has 33 dimensions"),
+    "meta": (lambda: torch.ones(2, device="meta"), "is on the meta device"),
+    "sparse": (lambda: torch.ones(2).to_sparse(), "has layout torch.sparse_coo"),
+    "conjugated": (lambda: torch.tensor([1j]).conj(), "is complex"),
+    "imaginary": (lambda: torch.tensor([1j]).conj().imag, "is a negated view"),
+    "negated": (lambda: torch.ones(2)._neg_view(), "is a negated view"),
+    "lazy zeros": (lambda: torch._efficientzerotensor(2), "has no memory"),
+    "subclass": (lambda: Wrapper(2), "(has no memory|cannot be read)"),
+}
+
+
+class Wrapper(torch.Tensor):
+    def __new__(cls, size):
+        return torch.Tensor._make_wrapper_subclass(cls, (size,))
+
+    @classmethod
+    def __torch_dispatch__(cls, *_, **__):
+        return NotImplemented
+
+
+@pytest.mark.parametrize("kind", ODD)
+def test_an_odd_tensor_is_refused_by_name(kind):
+    make, message = ODD[kind]
+    first = torch.full((2,), 5.0)
+    with pytest.raises((TypeError, ValueError), match=rf"clip_grad_value_: grads\[1\] {message}"):
+        lw.clip_grad_value_([first, make()], 1)
+    assert first.tolist() == [5, 5]
+
+
+def test_asarray_refuses_a_negated_view():
+    with pytest.raises(TypeError, match="asarray: x is a negated view"):
+        lw.asarray(torch.tensor([1j]).conj().imag)
+
+
+def test_a_norm_reaches_past_32_bit_sizes(device):
+    half = 2**31 + 8192
+    values = put(np.float32([0, 1]), device).as_strided([2, half], [1, 0])
+    assert lw.norm(values, 1).numpy() == half

@@ -1,0 +1,100 @@
+"""Saving and loading an optimizer."""
+
+import io
+
+import pytest
+import torch
+
+import lanewise.torch as lt
+
+
+def through_a_file(checkpoint):
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def train(optimizer, steps):
+    [param] = optimizer.param_groups[0]["params"]
+    for step in steps:
+        param.grad = torch.arange(6).add(step).sin().to(param)
+        optimizer.step()
+    return param
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize(("saver", "loader"), [(lt, torch.optim), (torch.optim, lt), (lt, lt)])
+def test_training_resumes_in_either_library(torch_device, name, saver, loader):
+    first = getattr(saver, name)([torch.ones(6, device=torch_device)], lr=0.1, amsgrad=True)
+    second = getattr(loader, name)([train(first, range(3)).clone()])
+    second.load_state_dict(through_a_file(first.state_dict()))
+    torch.testing.assert_close(train(second, range(3, 6)), train(first, range(3, 6)))
+
+
+def test_an_old_checkpoint_has_a_plain_step_and_fewer_keys(torch_device):
+    first = torch.optim.Adam([torch.ones(6, device=torch_device)], lr=0.1)
+    second = lt.Adam([train(first, range(3)).clone()])
+    checkpoint = through_a_file(first.state_dict())
+    checkpoint["state"][0]["step"] = 3
+    [group] = checkpoint["param_groups"]
+    checkpoint["param_groups"] = [
+        {key: group[key] for key in ("params", "lr", "betas", "eps", "weight_decay")}
+    ]
+    second.load_state_dict(checkpoint)
+    torch.testing.assert_close(train(second, [3]), train(first, [3]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_wider_moments_keep_their_dtype_and_bits(torch_device, dtype):
+    param = torch.ones(6, dtype=dtype, device=torch_device)
+    first = lt.Adam([param], lr=0.1)
+    for key in ("exp_avg", "exp_avg_sq"):
+        first.state[param][key] = torch.zeros(6, device=torch_device)
+    second = lt.Adam([train(first, range(3)).clone()])
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert torch.equal(train(second, [3]), train(first, [3]))
+    states = [optimizer.state_dict()["state"] for optimizer in (first, second)]
+    assert states[1][0]["exp_avg_sq"].dtype == torch.float32
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_loading_replaces_the_state_of_a_running_optimizer(torch_device):
+    optimizer = lt.Adam([torch.ones(6, device=torch_device)], lr=0.1)
+    param = train(optimizer, range(2))
+    saved, checkpoint = param.clone(), through_a_file(optimizer.state_dict())
+    expected = train(optimizer, range(2, 5)).clone()
+    param.copy_(saved)
+    optimizer.load_state_dict(checkpoint)
+    assert torch.equal(train(optimizer, range(2, 5)), expected)
+
+
+def test_state_of_another_shape_is_refused_when_loaded():
+    optimizer = lt.Adam([torch.ones(6)])
+    param = train(optimizer, [0])
+    checkpoint = through_a_file(optimizer.state_dict())
+    checkpoint["state"][0]["exp_avg"] = torch.zeros(5)
+    with pytest.raises(ValueError, match=r"state\[0\]\['exp_avg'\] has shape \(5,\), but its"):
+        optimizer.load_state_dict(checkpoint)
+    assert optimizer.state[param]["exp_avg"].shape == (6,)
+
+
+def test_the_users_load_hooks_see_the_state():
+    optimizer = lt.Adam([torch.ones(6)])
+    param, seen = train(optimizer, [0]), []
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: seen.append(len(saved["state"])))
+    optimizer.register_load_state_dict_post_hook(lambda o: seen.append(len(o.state[param])))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [1, 3]
+
+
+def test_zero_gradients_at_rate_zero_make_state_and_change_nothing(torch_device):
+    param = torch.full((6,), 0.3, device=torch_device)
+    before, param.grad = param.clone(), torch.zeros_like(param)
+    optimizer = lt.AdamW([param], lr=0, max_grad_norm=1.0)
+    optimizer.step()
+    checkpoint = optimizer.state_dict()
+    assert torch.equal(param, before)
+    assert list(checkpoint) == ["state", "param_groups"]
+    assert list(checkpoint["state"][0]) == ["step", "exp_avg", "exp_avg_sq"]
+    assert "max_grad_norm" not in checkpoint["param_groups"][0]
