@@ -50,7 +50,7 @@ Trace& Trace::current() {
 Value Trace::argument(int slot) {
   using Strength = Value::Strength;
   const ArgumentType& type = types[slot];
-  if (type.form == Form::Absent) return {};
+  if (type.form == Form::Absent) return {kNone, DType::Float32, Strength::Number, slot};
   if (type.form == Form::Constant) {
     return {graph.constant(type.dtype, type.constant), type.dtype, Strength::Number, slot};
   }
@@ -86,6 +86,7 @@ Value::Value(int node, DType dtype, Strength strength, int parameter)
       parameter_(static_cast<int16_t>(parameter)),
       dtype_(dtype),
       strength_(strength) {
+  if (!present()) return;
   const uint8_t depends = current_graph()[node].depends;
   const bool mixes_totals = (depends & kOnReduction) == kOnReduction;
   if (mixes_totals || ((depends & kOnReduction) != 0 && (depends & (kOnElement | kOnChunk)) != 0)) {
@@ -113,7 +114,12 @@ Value Value::number(uint64_t constant) {
 }
 
 int Value::node() const {
-  if (!present()) fail<TypeError>("an argument that the kernel needs is missing");
+  if (!present()) {
+    const bool is_named = parameter_ >= 0 && trace_ == Trace::current().serial;
+    fail<TypeError>(
+        is_named ? Trace::current().label(parameter_) : "an argument that the kernel needs",
+        " is missing");
+  }
   if (trace_ != Trace::current().serial) fail<ValueError>("a value of another trace was used");
   return node_;
 }
@@ -190,7 +196,7 @@ void require(Value condition, Value subject, std::string_view need) {
 void refuse_dtype(Value subject, std::string_view need) {
   const int parameter = subject.parameter();
   const std::string who = parameter < 0 ? "a value" : Trace::current().label(parameter);
-  if (!subject.present()) fail<TypeError>("an argument that the kernel needs is missing");
+  subject.node();  // refuses one that is missing
   if (subject.strength() == Value::Strength::Number) {
     fail<TypeError>(who, " is a number of type ", subject.dtype(), ", but ", need);
   }

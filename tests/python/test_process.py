@@ -1,0 +1,107 @@
+"""Living in someone else's process: imports, threads, fork and memory."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import lanewise as lw
+from support import assert_same_bits, put, scalar, tree_sum
+
+
+def python(*arguments):
+    folders = [str(Path(lw.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_command_lists_every_device():
+    output = python("-m", "lanewise", "devices")
+    assert output.startswith("cpu")
+    assert all(str(device) in output for device in lw.devices())
+    assert "cuda" in output  # a device, or the reason why there is none
+
+
+FORK = """
+import os, signal
+import numpy as np
+import lanewise as lw
+
+lw.set_num_threads(2)
+ones = np.ones(1 << 22, np.float32)
+print(lw.norm(ones), flush=True)
+if os.fork() == 0:
+    signal.alarm(100)
+    print(lw.norm(ones), flush=True)
+    os._exit(0)
+print(os.wait()[1], lw.norm(ones))
+"""
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import sys; sys.modules['torch'] = None",
+        "import torch; torch.set_num_threads(2); torch.ones(1 << 22).sum()",
+    ],
+    ids=["without PyTorch", "after PyTorch's threads ran"],
+)
+def test_both_sides_of_a_fork_go_on(start):
+    assert python("-c", start + FORK).split() == ["2048.0", "2048.0", "0", "2048.0"]
+
+
+def test_threads_call_at_once(device):
+    def work(seed):
+        values = np.random.default_rng(seed).normal(size=60_000 + seed).astype(np.float32)
+        grad, flag = put(values, device), scalar(0, device)
+        for _ in range(20):
+            lw.unscale_([grad], flag, 2.0)
+            values *= 2
+            assert_same_bits(lw.norm([grad], 1).numpy(), tree_sum([abs(values)]))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_the_callers_flush_to_zero_is_ignored_and_kept():
+    values = np.full(1 << 20, 6, np.uint32)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush subnormals")
+    try:
+        lw.unscale_(values.view(np.float32), np.zeros((), np.float32), 0.5)
+        still_flushes = (torch.tensor([2.0**-126]) / 2).view(torch.int32).item() == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert still_flushes
+    assert (values == 3).all()
+
+
+SCRATCH = """
+import sys, torch
+import lanewise as lw, lanewise.torch as lt
+
+device = sys.argv[1]
+for sizes in [1] * 3000, [1 << 22]:
+    params = [torch.ones(size, device=device) for size in sizes]
+    optimizer = lt.AdamW(params, max_grad_norm=1.0)
+    for step in range(3):
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+    print(lw.scratch_bytes(device))
+"""
+
+
+def test_scratch_is_under_a_hundredth_of_the_data_and_256_bytes_a_tensor(torch_device):
+    many_small, one_large = map(int, python("-c", SCRATCH, torch_device).split())
+    assert 0 < many_small < 3000 * (0.04 + 256)
+    assert one_large <= max(many_small, (4 << 22) / 100 + 256)
