@@ -42,6 +42,7 @@ endif()
 if(LANEWISE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(examples/cpp)
 endif()
 
 if(NOT SKBUILD)

@@ -54,7 +54,11 @@ const std::vector<Tensor>& Optimizer::state(std::string_view name) const {
 }
 
 void Optimizer::run(Tensors grads, Tensors scale, Stream stream) {
-  std::vector<Argument> arguments{params_, grads};
+  // As a list, since one tensor would serve as every parameter's gradient.
+  const auto fetch = [](const void* list, size_t i) {
+    return (*static_cast<const Tensors*>(list))[i];
+  };
+  std::vector<Argument> arguments{params_, Tensors(&grads, fetch, grads.size(), true)};
   for (const auto& [name, tensors] : states_) arguments.emplace_back(tensors);
   for (const Argument& number : hyperparameters()) arguments.push_back(number);
   step_(arguments, {.max_grad_norm = max_grad_norm,
@@ -62,6 +66,13 @@ void Optimizer::run(Tensors grads, Tensors scale, Stream stream) {
                     .grad_norm = grad_norm_,
                     .skipped = step_skipped_,
                     .stream = stream});
+
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (grads[i].present()) return;
+  }
+  // Nothing was launched, and a scaler must not read the flag of an earlier step.
+  static const Kernel clear = kernel("step", {"skipped"}, [](Value flag) { assign(flag, 0); });
+  clear({step_skipped_}, {.stream = stream});
 }
 
 void Optimizer::step(Tensors grads, Stream stream) { run(grads, {}, stream); }

@@ -1,0 +1,8 @@
+file(GLOB examples CONFIGURE_DEPENDS *.cpp)
+foreach(source ${examples})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(example_${name} ${source})
+  target_link_libraries(example_${name} PRIVATE lanewise::lanewise)
+  set_target_properties(example_${name} PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+  add_test(NAME example_${name} COMMAND example_${name})
+endforeach()

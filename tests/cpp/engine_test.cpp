@@ -1,0 +1,218 @@
+// Kernels from generic lambdas, and the optimizer, through the public interface on every device.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cfenv>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "lanewise/lanewise.h"
+
+namespace {
+
+namespace lw = lanewise;
+using Floats = std::vector<float>;
+using List = std::vector<lw::Tensor>;
+
+class Engine : public testing::TestWithParam<lw::Device> {
+ protected:
+  static lw::Tensor put(const Floats& values) {
+    const lw::Tensor host =
+        lw::Tensor::empty({static_cast<int64_t>(values.size())}, lw::DType::Float32);
+    std::ranges::copy(values, static_cast<float*>(host.data()));
+    return host.to(GetParam());
+  }
+
+  static Floats read(const lw::Tensor& tensor) {
+    const lw::Tensor host = tensor.to(lw::Device());
+    const auto* first = static_cast<const float*>(host.data());
+    return {first, first + host.size()};
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(EveryDevice, Engine, testing::ValuesIn(lw::devices()));
+
+template <class Call>
+std::string refusal(Call call) {
+  try {
+    call();
+  } catch (const std::invalid_argument& error) {
+    return error.what();
+  }
+  return "not refused";
+}
+
+TEST_P(Engine, SixteenListsWithScalars) {
+  const lw::Kernel digits = lw::kernel(
+      "digits", {"a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l", "m", "n", "o", "p"},
+      {"base", "offset"}, [](auto... values) {
+        const std::array all{values...};
+        lw::Value number = all[0];
+        for (size_t k = 1; k < 16; ++k) number = number * all[16] + all[k];
+        return number + all[17];
+      });
+  const std::vector<size_t> sizes{0, 3, 9001, 0, 1};
+  const auto number_at = [](size_t row, size_t i) { return (i * 7919 + row * 31) % 65536; };
+  std::vector<List> lists(16);
+  for (size_t k = 0; k < 16; ++k) {
+    for (size_t row = 0; row < sizes.size(); ++row) {
+      Floats bits(sizes[row]);
+      for (size_t i = 0; i < bits.size(); ++i) bits[i] = (number_at(row, i) >> (15 - k)) & 1;
+      lists[k].push_back(put(bits));
+    }
+  }
+  const lw::Tensor base = put({2});
+  const std::vector<lw::Scalar> offsets{0.0, 1.0, 2.0, 3.0, 4.0};
+  std::vector<lw::Argument> arguments(lists.begin(), lists.end());
+  arguments.insert(arguments.end(), {base, offsets});
+
+  const List results = digits(arguments, {});
+  for (size_t row = 0; row < sizes.size(); ++row) {
+    Floats expected(sizes[row]);
+    for (size_t i = 0; i < expected.size(); ++i) expected[i] = number_at(row, i) + row;
+    EXPECT_EQ(read(results.at(row)), expected) << row;
+  }
+}
+
+TEST_P(Engine, APrologueRunsOncePerTensorUnlessTheCallIsSkipped) {
+  const lw::Kernel add_count =
+      lw::kernel("add_count", {"x"}, {"count", "too_large"}, [](auto x, auto count, auto flag) {
+        assign(count, count + 1);
+        assign(x, x + (count + 1));
+        raise_if(x > 25, flag);
+      });
+  const List xs{put(Floats(20000, 0)), put({}), put({0})};
+  const List counts{put({0}), put({10}), put({20})};
+  const lw::Tensor flag = put({0});
+  const auto call = [&](float skip) { add_count({xs, counts, flag}, {.skip_if = put({skip})}); };
+
+  call(0);
+  call(0);
+  call(1);
+  EXPECT_EQ(read(xs[0]), Floats(20000, 3));
+  EXPECT_EQ(read(xs[2]), Floats{43});
+  EXPECT_EQ(read(counts[1]), Floats{12});
+  EXPECT_EQ(read(flag), Floats{0});
+  call(0);
+  EXPECT_EQ(read(flag), Floats{1});
+}
+
+TEST_P(Engine, SumsInTotalAndPerTensorBesideElements) {
+  const lw::Kernel products = lw::kernel("products", {"x", "y"}, [](auto x, auto y) {
+    return std::tuple(x * y, sum(x * y), sum(x, lw::Over::Tensor), amax(y));
+  });
+  const List xs{put(Floats(30000, 2)), put({}), put({1, 2})};
+  const List ys{put(Floats(30000, 3)), put({}), put({-1, 5})};
+  const lw::Results results = products({xs, ys});
+  EXPECT_EQ(read(results[0].only().tensors.at(2)), (Floats{-1, 10}));
+  EXPECT_EQ(read(results[1]), Floats{180009});
+  EXPECT_EQ(read(results[2]), (Floats{60000, 0, 3}));
+  EXPECT_EQ(read(results[3]), Floats{5});
+}
+
+TEST_P(Engine, ARefusedCallNamesItsTensorAndWritesNothing) {
+  const lw::Kernel add = lw::kernel("add", {"x", "y"}, [](auto x, auto y) { return x + y; });
+  const List xs{put({1}), put({1, 2, 3})};
+  const auto with = [&](const List& ys) { return refusal([&] { add({xs, ys}, {.out = xs}); }); };
+  EXPECT_EQ(with({put({1})}), "add: y has 1 tensors, but x has 2");
+  EXPECT_EQ(with({put({1}), put({1, 2})}), "add: y[1] has shape (2,), but x[1] has shape (3,)");
+  EXPECT_EQ(with({put({1}), xs[1].as_strided({3}, {-1}, 2)}),
+            "add: out[1] overlaps y[1], and is written");
+  EXPECT_EQ(with({put({1}), xs[0]}), "add: out[0] overlaps y[1], and is written");
+  EXPECT_EQ(read(xs[0]), Floats{1});
+  EXPECT_EQ(read(xs[1]), (Floats{1, 2, 3}));
+}
+
+TEST_P(Engine, TheCallersRoundingModeIsIgnoredAndKept) {
+  const lw::Kernel add =
+      lw::kernel("add", {"x"}, {"a"}, [](auto x, auto a) { return x + a + 1e-10; });
+  const lw::Tensor ones = put(Floats(1 << 20, 1));
+  std::fesetround(FE_UPWARD);
+  const lw::Tensor sums = add({ones, 1 + 0x1p-40});
+  const int after = std::fegetround();
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(after, FE_UPWARD);
+  EXPECT_EQ(read(sums), Floats(1 << 20, 2));
+}
+
+TEST_P(Engine, EveryElementPastFourGibibytesIsProcessedOnce) {
+  if (!GetParam().is_host() && !GetParam().str().starts_with("cuda")) {
+    GTEST_SKIP() << "this device may have no buffer that large";
+  }
+  const lw::Kernel increment = lw::kernel("increment", {"x"}, [](auto x) { assign(x, x + 1); });
+  constexpr int64_t kSize = (int64_t{1} << 32) + 1;
+  const lw::Tensor bytes = lw::Tensor::zeros({kSize}, lw::DType::UInt8, GetParam());
+  increment({bytes});
+  const lw::Tensor host = bytes.to(lw::Device());
+  const auto* first = static_cast<const uint8_t*>(host.data());
+  EXPECT_EQ(first[0], 1);
+  EXPECT_EQ(std::memcmp(first, first + 1, kSize - 1), 0) << "the elements are not all alike";
+}
+
+TEST_P(Engine, AdamWWithAScalerFollowsTheFormulaAndSkipsOverflows) {
+  lw::AdamW optimizer({put({1}), put({5}), put({})}, {.lr = 0.1, .eps = 0.01});
+  optimizer.max_grad_norm = 2;
+  lw::GradScaler scaler(GetParam(), {.init_scale = 64, .growth_interval = 2});
+  double param = 1;
+  double mean = 0;
+  double square = 0;
+  int steps = 0;
+  Floats scales;
+  for (const float grad : {0.5F, std::numeric_limits<float>::infinity(), -8.0F, 1.0F}) {
+    optimizer.step(List{put({grad * read(scaler.scale())[0]}), {}, put({})}, scaler);
+    scaler.update();
+    scales.push_back(read(scaler.scale())[0]);
+    EXPECT_EQ(read(optimizer.step_skipped())[0], std::isinf(grad) ? 1 : 0);
+    if (std::isfinite(grad)) {
+      const double clipped = grad * std::min(1.0, 2 / (std::abs(grad) + 1e-6));
+      ++steps;
+      mean = 0.9 * mean + 0.1 * clipped;
+      square = 0.999 * square + 0.001 * clipped * clipped;
+      const double spread = std::sqrt(square / (1 - std::pow(0.999, steps))) + 0.01;
+      param = param * (1 - 0.1 * 0.01) - 0.1 * mean / (1 - std::pow(0.9, steps)) / spread;
+      EXPECT_EQ(read(optimizer.grad_norm())[0], std::abs(grad));
+    }
+    EXPECT_NEAR(read(optimizer.params()[0])[0], param, 1e-6);
+  }
+  EXPECT_EQ(scales, (Floats{64, 32, 32, 64}));
+  EXPECT_EQ(read(optimizer.params()[1]), Floats{5});
+  EXPECT_EQ(read(optimizer.state("step")[0]), Floats{3});
+  EXPECT_EQ(read(optimizer.state("step")[1]), Floats{0});
+}
+
+TEST_P(Engine, OptimizersThatShareAScalerSkipAlone) {
+  lw::Adam good({put({1})}, {.lr = 0.5, .eps = 0});
+  lw::Adam bad({put({1})});
+  lw::GradScaler scaler(GetParam(), {.init_scale = 4});
+  bad.step(List{put({std::nanf("")})}, scaler);
+  good.step(List{put({4})}, scaler);
+  scaler.update();
+  EXPECT_NEAR(read(good.params()[0])[0], 0.5, 1e-6);
+  EXPECT_EQ(read(bad.params()[0]), Floats{1});
+  EXPECT_EQ(read(scaler.scale()), Floats{2});
+}
+
+TEST_P(Engine, AStepNeedsAGradientOfTheRightShapeForEachParameter) {
+  lw::Adam optimizer({put({1}), put({2})});
+  const auto with = [&](const auto& grads) { return refusal([&] { optimizer.step(grads); }); };
+  EXPECT_EQ(with(List{put({1})}), "adam: grads has 1 tensors, but params has 2");
+  EXPECT_EQ(with(put({1})), "adam: grads has 1 tensors, but params has 2");
+  EXPECT_EQ(with(List{put({1}), put({1, 2})}),
+            "adam: grads[1] has shape (2,), but params[1] has shape (1,)");
+  EXPECT_EQ(read(optimizer.params()[0]), Floats{1});
+}
+
+TEST_P(Engine, AStepWithoutGradientsIsNoOverflow) {
+  lw::Adam optimizer({put({1})});
+  lw::GradScaler scaler(GetParam(), {.init_scale = 4});
+  for (const lw::Tensor& grad : {put({std::nanf("")}), lw::Tensor()}) {
+    optimizer.step(grad, scaler);
+    scaler.update();
+  }
+  EXPECT_EQ(read(optimizer.step_skipped()), Floats{0});
+  EXPECT_EQ(read(scaler.scale()), Floats{2});
+}
+
+}  // namespace
