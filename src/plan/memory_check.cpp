@@ -30,7 +30,9 @@ void MemoryCheck::plan(const Arguments& arguments, std::vector<Use> uses) {
       const Extent extent = view.present()
                                 ? extent_of(shape_of(view), strides_of(view)).value_or(Extent{})
                                 : Extent{};
-      spans_[slot].push_back({extent.first * bytes, extent.end * bytes, bytes});
+      // Weights that are mapped from a file can start at any byte.
+      const int alignment = view.device.is_host() && uses_[slot].by_element ? 1 : bytes;
+      spans_[slot].push_back({extent.first * bytes, extent.end * bytes, alignment});
       if (!view.present() || !uses_[slot].written) continue;
       if (!view.writable)
         arguments.fail<ValueError>(arguments.entry_label(slot, i), " is read-only");

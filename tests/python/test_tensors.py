@@ -94,7 +94,6 @@ def test_a_result_is_of_the_first_tensors_library(make, kind):
 ODD = {
     "byte-swapped": (lambda: np.ones(2, ">f4"), "has the unsupported dtype >f4"),
     "object": (lambda: np.ones(2, object), "has the unsupported dtype object"),
-    "unaligned": (lambda: np.zeros(9, "u1")[1:].view("f4"), "is not aligned"),
     "field": (lambda: np.zeros(2, "f4,u1")["f0"], "has strides that are not whole"),
     "deep": (lambda: torch.ones([1] * 33), "has 33 dimensions"),
     "meta": (lambda: torch.ones(2, device="meta"), "is on the meta device"),

@@ -80,16 +80,21 @@ class Cursor {
   std::array<int64_t, kMaxRank> place_;
 };
 
+/// The tensor may be at any byte address.
 template <bool kToTensor, class T>
-void copy_run(T* tile, T* tensor, int64_t stride, int64_t count) {
+void copy_run(T* tile, std::byte* tensor, int64_t stride, int64_t count) {
+  const auto copy = [&](int64_t first, int64_t elements) {
+    std::byte* const place = tensor + first * stride * int64_t{sizeof(T)};
+    kToTensor ? std::memcpy(place, tile + first, elements * sizeof(T))
+              : std::memcpy(tile + first, place, elements * sizeof(T));
+  };
   if (stride == 1) {
-    std::copy_n(kToTensor ? tile : tensor, count, kToTensor ? tensor : tile);
+    copy(0, count);
   } else if (!kToTensor && stride == 0) {
-    std::fill_n(tile, count, *tensor);
+    copy(0, 1);
+    std::fill_n(tile, count, T{*tile});
   } else {
-    for (int64_t i = 0; i < count; ++i) {
-      kToTensor ? tensor[i * stride] = tile[i] : tile[i] = tensor[i * stride];
-    }
+    for (int64_t i = 0; i < count; ++i) copy(i, 1);
   }
 }
 
@@ -168,8 +173,10 @@ void Interpreter::run_head() {
 }
 
 std::byte* Interpreter::contiguous(int operand, int64_t begin, size_t count) const {
-  std::byte* const tensor = pointer(row_[Program::column_word(operand)]);
+  const uint64_t address = row_[Program::column_word(operand)];
   const int bytes = program_.operands[operand];
+  if ((address & (bytes - 1)) != 0) return nullptr;  // steps need aligned elements
+  std::byte* const tensor = pointer(address);
   if (program_.walk.access[operand] == Access::Dense) return tensor + begin * bytes;
   const Cursor cursor(program_, row_, operand, begin);
   return cursor.stride() == 1 && cursor.run() >= count ? tensor + cursor.offset() * bytes : nullptr;
@@ -178,14 +185,15 @@ std::byte* Interpreter::contiguous(int operand, int64_t begin, size_t count) con
 template <bool kToTensor>
 void Interpreter::transfer(int operand, int64_t begin, size_t count, std::byte* tile) const {
   with_size(program_.operands[operand], [&]<class T>(T) {
-    auto* const tensor = reinterpret_cast<T*>(pointer(row_[Program::column_word(operand)]));
+    constexpr int64_t kBytes = sizeof(T);
+    std::byte* const tensor = pointer(row_[Program::column_word(operand)]);
     auto* next = reinterpret_cast<T*>(tile);
     if (program_.walk.access[operand] == Access::Dense) {
-      return copy_run<kToTensor>(next, tensor + begin, 1, count);
+      return copy_run<kToTensor>(next, tensor + begin * kBytes, 1, count);
     }
     for (Cursor cursor(program_, row_, operand, begin); count > 0; cursor.next_run()) {
       const size_t run = std::min(cursor.run(), count);
-      copy_run<kToTensor>(next, tensor + cursor.offset(), cursor.stride(), run);
+      copy_run<kToTensor>(next, tensor + cursor.offset() * kBytes, cursor.stride(), run);
       next += run;
       count -= run;
     }
