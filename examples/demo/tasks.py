@@ -45,6 +45,7 @@ def pretrained(name: str, context: int, batch: int, steps: int) -> Task:
     import transformers
 
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     models = transformers.AutoModelForCausalLM
     return Task(
