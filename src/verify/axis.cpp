@@ -74,7 +74,7 @@ bool Axis::contains(Bits bits) const {
   return first_rank_ <= rank_of(bits) && rank_of(bits) <= last_rank_;
 }
 
-std::vector<Bits> Axis::distinct_members(std::vector<Bits> candidates) const {
+std::vector<Bits> Axis::distinct_members(const std::vector<Bits>& candidates) const {
   std::vector<Bits> members{at(0), at(last_index())};
   for (Bits bits : candidates) {
     for (Bits either : {bits & format_.mask, negate(format_, bits)}) {
@@ -112,7 +112,7 @@ std::vector<Bits> Axis::edges() const {
   for (int halves = 0; halves <= 2 * kSmallIntegers; ++halves) {
     list.push_back(element_of(halves / Real{2}, type()).bits);
   }
-  return distinct_members(std::move(list));
+  return distinct_members(list);
 }
 
 Bits Axis::draw(uint64_t choice, uint64_t random) const {

@@ -30,7 +30,7 @@ class Axis {
   Bits with_rank(uint64_t rank) const;
 
   bool contains(Bits bits) const;
-  std::vector<Bits> distinct_members(std::vector<Bits> candidates) const;
+  std::vector<Bits> distinct_members(const std::vector<Bits>& candidates) const;
 
   Format format_;
   bool bounded_;

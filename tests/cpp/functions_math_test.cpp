@@ -14,6 +14,7 @@
 #include <limits>
 #include <numbers>
 #include <random>
+#include <string>
 #include <type_traits>
 
 #include "plain.h"
@@ -107,7 +108,7 @@ void visit_edges(auto visit) {
 
 void sweep(float, auto visit) {
   const char* setting = std::getenv("LANEWISE_SWEEP_STRIDE");
-  const int stride = setting ? std::max(1, std::atoi(setting)) : 4099;
+  const int stride = setting ? std::max(1, std::stoi(setting)) : 4099;
   for (std::uint64_t bits = 0; bits >> 32 == 0; bits += stride) {
     visit(std::bit_cast<float>(std::uint32_t(bits)));
   }
