@@ -119,3 +119,34 @@ def test_bad_arguments_are_named(call, error, message):
         call(grad, flag)
     assert_same_bits(grad, VALUES)
     assert flag == 0
+
+
+def test_a_kept_plan_follows_any_change_of_its_arguments(device):
+    """Each call differs from the last in one thing, and some of them are refused."""
+    rng = np.random.default_rng(1)
+    host = rng.normal(size=4000).astype(np.float32)
+    buffer, flag = put(host, device), scalar(0, device)
+    views, factor, refusals = [[5, 1, 0]], 2.0, 0
+    for _ in range(400):
+        change, view = rng.integers(6), views[rng.integers(len(views))]
+        if change == 0:
+            view[0] = int(rng.choice([0, 1, 5, 300]))
+        elif change == 1:
+            view[1] = int(rng.choice([1, 2]))
+        elif change == 2:
+            view[2] = int(rng.integers(3400))
+        elif change == 3:
+            factor = 1 / factor
+        else:
+            views = [*views, [300, 1, int(rng.integers(3400))]] if change == 4 else views[-2:]
+        places = np.concatenate([at + step * np.arange(size) for size, step, at in views])
+        grads = [buffer.as_strided([size], [step], at) for size, step, at in views]
+        if len(set(places)) == len(places):
+            lw.unscale_(grads, flag, factor)
+            host[places] *= np.float32(factor)
+        else:
+            refusals += 1
+            with pytest.raises(ValueError, match="overlaps"):
+                lw.unscale_(grads, flag, factor)
+        assert_same_bits(buffer.numpy(), host)
+    assert 40 < refusals < 360

@@ -45,6 +45,16 @@ def test_an_old_checkpoint_has_a_plain_step_and_fewer_keys(torch_device):
     torch.testing.assert_close(train(second, [3]), train(first, [3]))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
+def test_a_count_of_any_dtype_goes_on_counting(dtype):
+    optimizer = lt.Adam([torch.ones(6)])
+    train(optimizer, [0])
+    checkpoint = through_a_file(optimizer.state_dict())
+    checkpoint["state"][0]["step"] = torch.tensor(256, dtype=dtype)
+    optimizer.load_state_dict(checkpoint)
+    assert optimizer.state[train(optimizer, [1])]["step"].item() == 257
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_wider_moments_keep_their_dtype_and_bits(torch_device, dtype):
     param = torch.ones(6, dtype=dtype, device=torch_device)

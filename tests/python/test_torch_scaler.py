@@ -125,6 +125,9 @@ def test_clipping_alone_skips_a_bad_step_too(torch_device):
     optimizer.step()
     assert optimizer.step_skipped.item() == 0
     assert optimizer.grad_norm.item() == pytest.approx(3**0.5 * 1e20)
+    optimizer.zero_grad()
+    optimizer.step()
+    assert optimizer.grad_norm.item() == 0
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
@@ -178,6 +181,23 @@ def test_misuse_gets_pytorchs_errors(kinds, calls, error, message):
         actions[call]()
     with pytest.raises(error, match=message):
         actions[calls[-1]]()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_step_can_be_called_from_compiled_code():
+    param, scaler = with_gradient(8, "cpu"), started("cpu")
+    optimizer = lt.Adam([param], lr=0.125, max_grad_norm=1.0)
+
+    @torch.compile(backend="eager")
+    def step():
+        scaler.step(optimizer)
+        scaler.update()
+
+    for _ in range(3):
+        step()
+    torch.compile(optimizer.step, backend="eager")()
+    assert param.tolist() == pytest.approx([0.5] * 3)
+    assert optimizer.state[param]["step"] == 4
 
 
 def test_a_disabled_scaler_only_steps():

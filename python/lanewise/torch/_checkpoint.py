@@ -12,10 +12,10 @@ from lanewise import _core
 
 
 def scalar_state(value: torch.Tensor | float, param: torch.Tensor) -> torch.Tensor:
-    """A step count or the like, as a float on its parameter's device."""
+    """A step count or the like, on its parameter's device. 16 bits would stop counting."""
     if not isinstance(value, torch.Tensor):
         return torch.full((), float(value), dtype=torch.float32, device=param.device)
-    return value.to(param.device, value.dtype if value.is_floating_point() else torch.float32)
+    return value.to(param.device, torch.promote_types(value.dtype, torch.float32))
 
 
 def _fitted(where: str, saved: dict[str, Any], param: torch.Tensor, rule: _core.Rule) -> Any:

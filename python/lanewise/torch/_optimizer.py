@@ -86,9 +86,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._stepping:
-            if not self._step_plain():
-                self._step_in_general()
+        if torch.compiler.is_compiling():  # it is fused already, and cannot be traced
+            torch.compiler.disable(self._step)()
+        else:
+            self._step()
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -121,6 +122,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(written)
         self.had_gradients = True
 
+    def _step(self) -> None:
+        with self._stepping:
+            if not self._step_plain():
+                self._step_in_general()
+
     def _step_plain(self) -> bool:
         """The steady step: plain real tensors on one device, whose state exists."""
         stepper, groups = self._plain_stepper, self.param_groups
@@ -143,6 +149,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         grad_norm, skipped = self._place_outcome(params or self._parameters())
         if not params:
             self.had_gradients = False
+            grad_norm.zero_()
             skipped.zero_()
             return
         reason = why_unsupported(params + grads)
