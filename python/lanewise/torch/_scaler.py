@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.amp import grad_scaler
 from torch.amp.grad_scaler import OptState
 
 from lanewise import _core
@@ -13,7 +14,7 @@ from lanewise.torch._support import why_unsupported
 from lanewise.torch._unscale import unscale_gradients
 
 
-class GradScaler(torch.amp.GradScaler):
+class GradScaler(grad_scaler.GradScaler):
     """PyTorch's scaler, with the check and the unscaling inside a lanewise optimizer's step.
 
     That step only reads the gradients, so they stay scaled; `unscale_` first gives unscaled ones.
