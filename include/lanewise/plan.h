@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "lanewise/kernel.h"
 
@@ -49,8 +50,9 @@ class Plan {
   /// Whether a result is a list, or else one tensor.
   bool is_list(size_t result) const;
 
-  /// The source that a back end would compile for a call. It needs no device of that back end.
-  static std::string emit(const Kernel& kernel, const Call& call, std::string_view backend);
+  /// The source that a back end would compile for each launch of the bound call. It needs no
+  /// device of that back end. `target` picks a generation of them, such as "sm_75".
+  std::vector<std::string> emit(std::string_view backend, std::string_view target = {}) const;
 
  private:
   class State;

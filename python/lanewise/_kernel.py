@@ -24,6 +24,15 @@ def _parameters(name: str, body: Callable[..., Any]) -> list[inspect.Parameter]:
     return parameters
 
 
+def join_sources(launches: list[str]) -> str:
+    if len(launches) == 1:
+        return launches[0]
+    return "\n".join(
+        f"// Launch {number} of {len(launches)}\n{source}"
+        for number, source in enumerate(launches, 1)
+    )
+
+
 class Kernel(_core.Kernel):
     """What `kernel` makes of a function."""
 
@@ -39,6 +48,10 @@ class Kernel(_core.Kernel):
         self.__name__ = self.__qualname__ = name
         functools.update_wrapper(self, body)
         self._body, self._tensors, self._scalars = body, tensors, scalars
+
+    def emit(self, *tensors: Any, backend: str, **scalars: Any) -> str:
+        """The source that a back end would compile for this call, which is checked but not run."""
+        return join_sources(_core.sources_of(lambda: self(*tensors, **scalars), backend))
 
     def _run_body(self, values: list[Any]) -> Any:
         count = len(self._tensors)

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/shape.h"
+#include "emit.h"
 
 namespace lanewise {
 namespace {
@@ -131,6 +132,7 @@ Tensor Caller::allocate(const View& wanted) {
 
 void Caller::run(Plan& plan, Stream stream) {
   constexpr int64_t kLongWork = 1 << 14;
+  if (is_emitting()) return collect_sources(plan);
   const Device device = plan.device();
   if (!device.is_host() && exchange_ != nullptr &&
       exchange_->current_stream(device.dlpack_type(), device.index, &stream.handle) != 0) {
@@ -157,7 +159,9 @@ nb::object Caller::wrap(const Results::Item& result) const {
 
 nb::object Caller::finish(const Results& results) {
   static const nb::handle mark = nb::getattr(interop(), "mark_written").release();
-  for (size_t k = 0; exchange_ != nullptr && k < written_.size(); ++k) mark(written_[k]);
+  if (exchange_ != nullptr && !is_emitting()) {
+    for (const nb::handle object : written_) mark(object);
+  }
   if (out_.is_valid()) return nb::borrow(out_);
   if (results.size() <= 1) return results.size() == 0 ? nb::none() : wrap(results.only());
   nb::list all;

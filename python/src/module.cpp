@@ -69,6 +69,7 @@ NB_MODULE(_core, module) {
   bind_value(module);
   bind_kernel(module);
   bind_cast(module);
+  bind_emit(module);
   bind_scaling(module);
   bind_stepper(module);
 }

@@ -65,7 +65,8 @@ struct Backend {
   /// Loads the driver. Throws a DeviceError that says what to install, rather than return zero.
   int (*count)();
   std::unique_ptr<Runtime> (*open)(int index);
-  std::string (*emit)(const Program& program);
+  /// `target` names a generation of devices in the back end's own words, or is empty.
+  std::string (*emit)(const Program& program, std::string_view target);
 };
 
 /// Every back end of this build, the CPU first.

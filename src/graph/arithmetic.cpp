@@ -45,6 +45,13 @@ void refuse_floats(std::string_view operation, Value a, Value b) {
   }
 }
 
+void to_common_integers(std::string_view operation, Value& a, Value& b) {
+  refuse_floats(operation, a, b);
+  const Promoted type = numeric(common_type(a, b));
+  a = type.holding(operand(a, type));
+  b = type.holding(operand(b, type));
+}
+
 Value bitwise(Op op, Value a, Value b) {
   refuse_floats("a bit operation", a, b);
   const Promoted type = common_type(a, b);
@@ -97,17 +104,17 @@ Value operator-(Value a, Value b) {
 Value operator-(Value x) { return is_float(x.dtype()) ? unary(Op::Neg, x) : false - x; }
 
 Value floor_divide(Value a, Value b) {
-  refuse_floats("floor division", a, b);
-  const Promoted type = numeric(common_type(a, b));
-  a = type.holding(operand(a, type));
-  b = type.holding(operand(b, type));
-  if (is_unsigned(type.dtype)) return where(b == 0, 0, binary(Op::Div, a, max(b, 1)));
+  to_common_integers("floor division", a, b);
+  if (is_unsigned(a.dtype())) return where(b == 0, 0, binary(Op::Div, a, max(b, 1)));
   const Value trivial = (b == 0) | (b == -1);
   const Value quotient = binary(Op::Div, a, where(trivial, 1, b));
   return where(trivial, a * b, quotient - ((quotient * b != a) & ((a ^ b) < 0)));
 }
 
-Value remainder(Value a, Value b) { return where(b == 0, 0, a - floor_divide(a, b) * b); }
+Value remainder(Value a, Value b) {
+  to_common_integers("a remainder", a, b);
+  return where(b == 0, 0, a - floor_divide(a, b) * b);
+}
 
 Value operator==(Value a, Value b) { return compare(Op::Eq, a, b); }
 Value operator!=(Value a, Value b) { return compare(Op::Ne, a, b); }

@@ -76,7 +76,15 @@ void Trace::store(int slot, Value value, DType dtype) {
   const bool is_number = value.strength() == Value::Strength::Number;
   const Id result =
       is_number ? operand(value, {dtype, Value::Strength::Tensor}) : before_rounding(value, dtype);
-  std::erase_if(effects, [&](const Effect& earlier) { return earlier.slot == slot; });
+  // An earlier write to a scalar still stands in a call that is skipped between the two.
+  std::erase_if(effects, [&](const Effect& earlier) {
+    const bool by_element = (graph[earlier.condition].depends & kOnElement) != 0;
+    return earlier.slot == slot && (skip == kNone || by_element || earlier.condition == running());
+  });
+  for (Effect& earlier : effects) {
+    if (earlier.slot != slot) continue;
+    earlier.condition = graph.add(Op::And, DType::Bool, earlier.condition, skip);
+  }
   effects.push_back({slot, to_memory(graph, result, dtype), running()});
 }
 

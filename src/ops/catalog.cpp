@@ -46,7 +46,9 @@ std::string emit_builtin(std::string_view name, std::string_view backend, DType 
                       {}};
     arguments.emplace_back(sample.number.form == Scalar::Form::Absent ? tensor : sample.number);
   }
-  return Plan::emit(found->kernel, {arguments}, backend);
+  Plan plan;
+  plan.bind(found->kernel, {.arguments = arguments, .allocate = [](auto...) { return nullptr; }});
+  return join(plan.emit(backend), "\n");
 }
 
 }  // namespace lanewise

@@ -28,6 +28,11 @@ Program Pass::program() const {
   return program;
 }
 
+Program Pass::program_for(bool may_tile) const {
+  std::vector<Layout> layouts(layouts_.begin(), layouts_.end());
+  return Pass(*stage_, *batch_, rows_, layouts, may_tile).program();
+}
+
 uint64_t Pass::count_chunks(size_t row) const {
   if (stage_->program.whole_rows) return 1;
   const int64_t count = rows_[row].count;

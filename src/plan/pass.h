@@ -28,6 +28,8 @@ class Pass {
        std::span<Layout> layouts, bool may_tile);
 
   Program program() const;
+  /// The same for another kind of device.
+  Program program_for(bool may_tile) const;
 
   /// Compiles the program, and writes the parts of the table that last.
   Launch prepare(const Arguments& arguments, Runtime& runtime);

@@ -39,14 +39,14 @@ class Plan::State {
     runtime_->submit(stream, {launches_, scratch_.bytes, fill});
   }
 
-  std::string emit(const Kernel& kernel, const Call& call, const Backend& backend) {
-    const DefaultFloatMode float_mode;
-    arguments_.take(kernel.definition(), call);
-    arguments_.check();
-    plan(kernel, &backend != backends()[0]);
+  std::vector<std::string> emit(const Backend& backend, std::string_view target) const {
+    if (kernel_serial_ == 0) throw ValueError("a plan must be bound before it has a source");
     std::vector<std::string> sources;
-    for (const Pass& pass : passes_) sources.push_back(backend.emit(pass.program()));
-    return join(sources, "\n");
+    sources.reserve(passes_.size());
+    for (const Pass& pass : passes_) {
+      sources.push_back(backend.emit(pass.program_for(&backend != backends()[0]), target));
+    }
+    return sources;
   }
 
  private:
@@ -251,8 +251,8 @@ bool Plan::is_list(size_t result) const {
   return state_->results_.at(result).kind == Result::Kind::Elements && state_->arguments_.is_list();
 }
 
-std::string Plan::emit(const Kernel& kernel, const Call& call, std::string_view backend) {
-  return State().emit(kernel, call, backend_named(backend));
+std::vector<std::string> Plan::emit(std::string_view backend, std::string_view target) const {
+  return state_->emit(backend_named(backend), target);
 }
 
 }  // namespace lanewise

@@ -128,6 +128,9 @@ class CpuRuntime : public Runtime {
 extern const Backend kCpuBackend{
     "cpu", 1, [] { return 1; },
     [](int) -> std::unique_ptr<Runtime> { return std::make_unique<cpu::CpuRuntime>(); },
-    cpu::listing};
+    [](const Program& program, std::string_view target) {
+      if (!target.empty()) throw ValueError("cpu: one listing serves every target; name none");
+      return cpu::listing(program);
+    }};
 
 }  // namespace lanewise

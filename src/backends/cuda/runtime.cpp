@@ -1,6 +1,7 @@
 // An NVIDIA GPU as a device, in its primary context.
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <map>
 #include <mutex>
 
@@ -196,14 +197,26 @@ int count() {
   return devices;
 }
 
+std::string emit(const Program& program, std::string_view target) {
+  constexpr std::string_view kPrefix = "sm_";
+  int architecture = 90;
+  if (!target.empty()) {
+    const char* const end = target.data() + target.size();
+    if (!target.starts_with(kPrefix) || target == kPrefix ||
+        std::from_chars(target.data() + kPrefix.size(), end, architecture).ptr != end) {
+      throw ValueError(text("cuda: target is '", target, "', but must be a name like sm_75"));
+    }
+  }
+  return print(program, dialect(architecture)).text;
+}
+
 }  // namespace
 }  // namespace cuda
 
-extern const Backend kCudaBackend{
-    "cuda", 2, cuda::count,
-    [](int index) -> std::unique_ptr<Runtime> {
-      return std::make_unique<cuda::CudaRuntime>(index);
-    },
-    [](const Program& program) { return print(program, cuda::dialect(90)).text; }};
+extern const Backend kCudaBackend{"cuda", 2, cuda::count,
+                                  [](int index) -> std::unique_ptr<Runtime> {
+                                    return std::make_unique<cuda::CudaRuntime>(index);
+                                  },
+                                  cuda::emit};
 
 }  // namespace lanewise
