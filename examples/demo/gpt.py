@@ -22,8 +22,8 @@ class Block(nn.Module):
         query, key, value = heads.permute(2, 0, 3, 1, 4)
         attended = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.from_heads(attended.transpose(1, 2).flatten(2))
-        mixed: torch.Tensor = self.mlp(x)
-        return x + mixed
+        result: torch.Tensor = x + self.mlp(x)
+        return result
 
 
 class GPT(nn.Module):
