@@ -146,7 +146,7 @@ void bind_elementwise(nb::module_& module) {
 /// A function that has a meaning only inside a kernel.
 template <class Returned, class... Parameters, class... Extras>
 void body_only(nb::module_& module, const char* name,
-               std::function<Returned(Parameters...)> function, const Extras&... extras) {
+               const std::function<Returned(Parameters...)>& function, const Extras&... extras) {
   const auto call = [=](Parameters... arguments) {
     if (!in_python_body()) throw TypeError(text(name, ": works only inside a @lanewise.kernel"));
     return function(arguments...);

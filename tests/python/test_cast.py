@@ -5,9 +5,9 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from support import Guarded, assert_same_bits, put, scalar
 
 import lanewise as lw
+from support import Guarded, assert_same_bits, put, scalar
 
 NAN, INF = math.nan, math.inf
 BFLOAT16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
