@@ -83,6 +83,25 @@ def torch_empty_like(like: torch.Tensor) -> Any:
     return sys.modules["torch"].empty_like(like)
 
 
+def torch_probes() -> tuple[Any, ...]:
+    """Tensors against which the native module checks its idea of PyTorch's layout."""
+    torch = sys.modules["torch"]
+
+    def plain(dtype: Any = torch.float32, device: str = "cpu") -> Any:
+        return torch.empty(300, dtype=dtype, device=device)
+
+    with torch.inference_mode(False):
+        strided = plain().as_strided((3, 5), (70, 11), 13).detach().requires_grad_()
+        strided.grad = torch.empty_like(strided)
+        others = (
+            plain(torch.int32),
+            plain(device="meta"),
+            plain()._neg_view(),
+            plain()._lazy_clone(),
+        )
+        return strided, torch.nn.Parameter(plain()), *others
+
+
 def mark_written(written: Any) -> None:
     """Raises PyTorch's version counters, by which autograd notices a changed tensor."""
     if (torch := sys.modules.get("torch")) is not None:

@@ -40,7 +40,11 @@ View Caller::other_view(nb::handle object) {
   if (const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()))) {
     exchange_type_ = Py_TYPE(object.ptr());
     exchange_ = exchange;
-    view = describe(*exchange, object);
+    if (!reader_.read(reader_.impl_of(object.ptr()), view)) {
+      view = describe(*exchange, object);
+      refuse_negated(object);
+      reader_.learn(object, view);
+    }
   } else {
     view = imported_.emplace_front(to_tensor(object)).view();
   }
@@ -51,14 +55,10 @@ View Caller::other_view(nb::handle object) {
   return view;
 }
 
-// Asking whether a view is negated costs more than describing it, so an optimizer's step asks only
-// of one that starts at an odd element, as the imaginary part of a conjugate does.
-inline View Caller::view(nb::handle object, bool in_a_hurry) {
-  const View found =
-      Py_TYPE(object.ptr()) == exchange_type_ ? describe(*exchange_, object) : other_view(object);
-  const bool is_odd = (reinterpret_cast<uintptr_t>(found.data) & size_of(found.dtype)) != 0;
-  if ((is_odd || !in_a_hurry) && Py_TYPE(object.ptr()) == exchange_type_) refuse_negated(object);
-  return found;
+inline View Caller::view(nb::handle object) {
+  View found;
+  const bool is_read = exchange_ != nullptr && reader_.read(reader_.impl_of(object.ptr()), found);
+  return is_read ? found : other_view(object);
 }
 
 Tensors Caller::lend(nb::object kept, PyObject* const* items, size_t size, bool is_list) {
@@ -66,7 +66,7 @@ Tensors Caller::lend(nb::object kept, PyObject* const* items, size_t size, bool 
   if (!is_list) list.items = reinterpret_cast<PyObject* const*>(&list.kept);
   const auto fetch = [](const void* context, size_t index) {
     const List& from = *static_cast<const List*>(context);
-    return from.caller->view(from.items[index], !from.kept.is_valid());
+    return from.caller->view(from.items[index]);
   };
   return {&list, fetch, size, is_list};
 }
@@ -138,7 +138,7 @@ void Caller::run(Plan& plan, Stream stream) {
       exchange_->current_stream(device.dlpack_type(), device.index, &stream.handle) != 0) {
     throw nb::python_error();
   }
-  if (plan.elements() < kLongWork) return plan.run(stream);
+  if (keeps_lock || plan.elements() < kLongWork) return plan.run(stream);
   const nb::gil_scoped_release others_may_run;
   plan.run(stream);
 }

@@ -6,6 +6,7 @@
 
 #include "lanewise/plan.h"
 #include "objects.h"
+#include "torch_reader.h"
 
 namespace lanewise {
 
@@ -38,6 +39,9 @@ class Caller : public Host {
   nb::object finish(const Results& results = Results());
   nb::object wrap(const Results::Item& result) const;
 
+  /// Other threads run during a long launch, unless this is set.
+  bool keeps_lock = false;
+
  private:
   struct List {
     Caller* caller;
@@ -47,10 +51,11 @@ class Caller : public Host {
   };
 
   Tensors lend(nb::object kept, PyObject* const* items, size_t size, bool is_list);
-  View view(nb::handle object, bool in_a_hurry = false);
+  View view(nb::handle object);
   View other_view(nb::handle object);
   nb::object wrap(const Tensor& tensor) const;
 
+  TorchReader& reader_ = TorchReader::get();
   std::forward_list<List> lists_;
   std::forward_list<std::vector<Scalar>> scalars_;
   std::forward_list<Tensor> imported_;

@@ -52,7 +52,6 @@ class Runtime {
   virtual void download(void* host, const void* from, size_t bytes, Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
 
-  /// Called with setup_mutex() held.
   virtual std::shared_ptr<const Executable> compile(const Program& program) = 0;
   /// No other call touches the work's scratch until its last launch has ended.
   virtual void submit(Stream stream, const Work& work) = 0;

@@ -61,9 +61,12 @@ void Pass::write_layout(const Program& format, size_t row) {
 Launch Pass::prepare(const Arguments& arguments, Runtime& runtime) {
   {
     const std::scoped_lock lock(setup_mutex());
-    auto& compiled = stage_->compiled[{&runtime, walk_}];
-    if (!compiled) compiled = runtime.compile(program());
-    executable_ = compiled;
+    executable_ = stage_->compiled[{&runtime, walk_}];
+  }
+  if (!executable_) {
+    executable_ = runtime.compile(program());
+    const std::scoped_lock lock(setup_mutex());
+    stage_->compiled[{&runtime, walk_}] = executable_;
   }
   Program format;
   format.operands = stage_->program.operands;

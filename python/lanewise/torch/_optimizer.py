@@ -116,11 +116,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         return known
 
-    def _run(self, stepper: _core.Stepper, *step_inputs: Any) -> None:
+    def _run(self, stepper: _core.Stepper, tensors: Any, *step_inputs: Any) -> bool:
         by_group = [self._hyperparameters(group) for group in self.param_groups]
-        written = stepper.run(list(zip(*by_group, strict=True)), *step_inputs)
+        written = stepper.run(tensors, list(zip(*by_group, strict=True)), *step_inputs)
         torch.autograd.graph.increment_version(written)
         self.had_gradients = True
+        return bool(written)
 
     def _step(self) -> None:
         with self._stepping:
@@ -132,15 +133,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         stepper, groups = self._plain_stepper, self.param_groups
         if stepper is None or any(group.get("differentiable") for group in groups):
             return False
-        keys = [self._state_keys(group) for group in groups]
-        if not stepper.collect([group["params"] for group in groups], self.state, keys):
-            return False
+        tensors = _core.Walk([(g["params"], self._state_keys(g)) for g in groups], self.state)
         try:
-            found_inf = self.found_inf
-            self._run(stepper, self.max_grad_norm, self._scale, found_inf, *self._outcome or ())
+            inputs = self.max_grad_norm, self._scale, self.found_inf, *(self._outcome or ())
+            return self._run(stepper, tensors, *inputs)
         except (TypeError, ValueError):  # nothing was written; if it is a fault, it is raised again
             return False
-        return True
 
     def _step_in_general(self) -> None:
         self._plain_stepper = None
@@ -166,8 +164,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._step_across(devices, grads)
             return
         scale, found_inf = (_on(devices[0], x) for x in (self._scale, self.found_inf))
-        stepper = self._load(devices[0])
-        self._run(stepper, self.max_grad_norm, scale, found_inf, grad_norm, skipped)
+        stepper, tensors = self._load(devices[0])
+        self._run(stepper, tensors, self.max_grad_norm, scale, found_inf, grad_norm, skipped)
         if not any(param.is_complex() for param in params):
             self._plain_stepper = stepper
 
@@ -183,7 +181,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if self.max_grad_norm is not None:
                 scale = scale / (self.max_grad_norm / (grad_norm + 1e-6)).clamp(max=1)
         for device in devices:
-            self._run(self._load(device), None, _on(device, scale), skip.to(device), None, None)
+            self._run(*self._load(device), None, _on(device, scale), skip.to(device), None, None)
         skipped.copy_(skip)
 
     def _step_with_pytorch(self) -> None:
@@ -233,7 +231,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                         dtype = torch.float32 if param.dtype == torch.float16 else param.dtype
                         state[key] = torch.zeros_like(param, dtype=dtype)
 
-    def _load(self, device: torch.device) -> _core.Stepper:
+    def _load(self, device: torch.device) -> tuple[_core.Stepper, _core.Lists]:
         """A device's stepper, with that device's tensors. Other parameters leave gaps."""
         rows = []
         for group in self.param_groups:
@@ -246,10 +244,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 rows.append([as_real(x) if isinstance(x, torch.Tensor) else x for x in row])
         self._steppers = self._steppers or {}
         if device not in self._steppers:
-            self._steppers[device] = _core.Stepper(self._rule, torch.Tensor, torch.nn.Parameter)
+            self._steppers[device] = _core.Stepper(self._rule)
         sizes = [len(group["params"]) for group in self.param_groups]
-        self._steppers[device].load([list(column) for column in zip(*rows, strict=True)], sizes)
-        return self._steppers[device]
+        return self._steppers[device], _core.Lists(list(zip(*rows, strict=True)), sizes)
 
 
 def _on(device: torch.device, value: torch.Tensor | float | None) -> torch.Tensor | None:

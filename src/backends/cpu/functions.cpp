@@ -13,6 +13,7 @@ namespace {
 #include "backends/cpu/simd-inl.h"
 #include "math/functions-inl.h"
 #include "math/piecewise-inl.h"
+#include "math/squares-inl.h"
 
 #define LANEWISE_LANES(name, operands)                            \
   struct name##_lanes {                                           \

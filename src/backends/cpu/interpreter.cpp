@@ -15,7 +15,7 @@ constexpr size_t kLine = 64;
 // The extra line keeps the buffers from sharing cache sets.
 constexpr size_t kBufferBytes = kTile * 8 + 5 * kLine;
 constexpr size_t kUniformBytes = kBlock * 8;
-constexpr size_t kLanesBytes = size_t{2} * kSumLanes * 8;
+constexpr size_t kLanesBytes = size_t{kSumLanes} * 8 + 3 * kLine;
 constexpr size_t kCodes = 256;
 
 struct alignas(kLine) Line {

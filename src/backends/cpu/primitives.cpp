@@ -175,12 +175,20 @@ void accumulate(void* lanes, const void* values, size_t count) {
 
 template <Op kOp, class T>
 uint64_t fold(void* lanes, size_t count) {
-  auto* level = static_cast<T*>(lanes);
-  for (; count > 1; level += count, count /= 2) {
-    const T* HWY_RESTRICT from = level;
-    T* HWY_RESTRICT into = level + count;
-    for (size_t i = 0; i < count / 2; ++i)
-      into[i] = Primitive<kOp>::apply(from[2 * i], from[2 * i + 1]);
+  auto* const level = static_cast<T*>(lanes);
+  for (; count > 1; count /= 2) {
+    size_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+    const hn::ScalableTag<T> tag;
+    for (; i + Simd<T>::kLanes <= count / 2; i += Simd<T>::kLanes) {
+      const auto low = hn::LoadU(tag, level + 2 * i);
+      const auto high = hn::LoadU(tag, level + 2 * i + Simd<T>::kLanes);
+      store(Primitive<kOp>::apply(Simd<T>(hn::ConcatEven(tag, high, low)),
+                                  Simd<T>(hn::ConcatOdd(tag, high, low))),
+            level + i);
+    }
+#endif
+    for (; i < count / 2; ++i) level[i] = Primitive<kOp>::apply(level[2 * i], level[2 * i + 1]);
   }
   return to_bits(*level);
 }

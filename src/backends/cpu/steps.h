@@ -32,7 +32,7 @@ struct Step {
 struct Reducer {
   /// lanes[i] takes in values[i].
   void (*accumulate)(void* lanes, const void* values, size_t count);
-  /// Combines a power of two of lanes, neighbours first. It uses as many again beyond them.
+  /// Combines a power of two of lanes, neighbours first.
   uint64_t (*fold)(void* lanes, size_t count);
 };
 

@@ -9,6 +9,7 @@
 #include "backends/cuda/dialect.h"
 #include "backends/cuda/memory.h"
 #include "core/backend.h"
+#include "core/lock.h"
 #include "core/text.h"
 #include "lanewise/error.h"
 
@@ -101,8 +102,11 @@ class CudaRuntime : public Runtime {
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
     Source source = print(program, dialect(architecture_));
-    if (const auto known = by_source_.find(source.text); known != by_source_.end())
-      return known->second;
+    {
+      const std::scoped_lock lock(setup_mutex());
+      const auto known = by_source_.find(source.text);
+      if (known != by_source_.end()) return known->second;
+    }
     const std::string image = cuda::compile(source.text, architecture_);
     const Current current(context_);
     const RelaxedCapture relaxed;
@@ -112,8 +116,8 @@ class CudaRuntime : public Runtime {
     check(driver().find_function(&kernel->function, module, "run"), "loading a kernel");
     kernel->chunk = source.chunk;
     kernel->source = std::move(source);
-    by_source_[kernel->source.text] = kernel;
-    return kernel;
+    const std::scoped_lock lock(setup_mutex());
+    return by_source_.try_emplace(kernel->source.text, kernel).first->second;
   }
 
   void submit(Stream stream, const Work& work) override {

@@ -1,0 +1,63 @@
+// The lists of one optimizer step: the parameters, the gradients, and each state. A parameter
+// without a gradient leaves a gap, so that the others keep their places.
+#pragma once
+
+#include <vector>
+
+#include "caller.h"
+
+namespace lanewise {
+
+class StepTensors {
+ public:
+  virtual ~StepTensors() = default;
+
+  virtual std::vector<Argument> lend(Caller& caller, Device device) = 0;
+  /// The parameters that have gradients.
+  virtual nb::list stepped() const = 0;
+
+  const std::vector<size_t>& group_sizes() const { return group_sizes_; }
+
+ protected:
+  std::vector<size_t> group_sizes_;
+};
+
+/// Lists that Python has made, of any tensors.
+class Lists : public StepTensors {
+ public:
+  Lists(std::vector<std::vector<nb::object>> lists, std::vector<size_t> group_sizes);
+
+  std::vector<Argument> lend(Caller& caller, Device device) override;
+  nb::list stepped() const override;
+
+ private:
+  std::vector<std::vector<nb::object>> lists_;
+};
+
+/// Finds the lists in an optimizer's own groups and state, since on a steady step the host decides
+/// the time. Anything but plain tensors with all their state is a TypeError.
+class Walk : public StepTensors {
+ public:
+  /// A group is its parameters and its state's keys, with None for state that it does not use.
+  Walk(nb::list groups, nb::dict state) : groups_(std::move(groups)), state_(std::move(state)) {}
+
+  std::vector<Argument> lend(Caller& caller, Device device) override;
+  nb::list stepped() const override;
+
+ private:
+  using Impl = TorchReader::Impl;
+
+  void find_gradients();
+  void find_state(size_t first, size_t end, const nb::tuple& keys, Py_ssize_t& cursor);
+  void hold_objects();
+
+  nb::list groups_;
+  nb::dict state_;
+  std::vector<PyObject*> params_;
+  /// For each state.
+  std::vector<std::vector<PyObject*>> states_;
+  std::vector<std::vector<const Impl*>> lists_;
+  std::vector<nb::object> held_;
+};
+
+}  // namespace lanewise
