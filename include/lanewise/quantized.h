@@ -119,6 +119,9 @@ class OperandResults : public Results {
 Results run(const Kernel& kernel, std::span<const Operand> arguments, std::span<const Operand> out,
             const Options& options = {});
 
+/// In the plan that such a run gives its Host, the kernel's scalars come this many places later.
+size_t added_tensors(std::span<const Operand> arguments, std::span<const Operand> out);
+
 /// `options.out` takes the codes.
 OperandResults quantize(Tensors x, Quantization::Parameter scale,
                         Quantization::Parameter zero_point, DType dtype,

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import numpy as np
-    import torch
 
     from lanewise._core import Tensor
 
@@ -46,7 +45,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(scalar_type)
 
 
-def numpy_empty(shape: Shape, strides: Shape, name: str, _like: object) -> np.ndarray[Any, Any]:
+def numpy_empty(shape: Shape, strides: Shape, name: str) -> np.ndarray[Any, Any]:
     dtype = numpy_dtype(name)
     array: np.ndarray[Any, Any] = sys.modules["numpy"].ndarray(
         shape, dtype, strides=[stride * dtype.itemsize for stride in strides] or None
@@ -72,15 +71,6 @@ def numpy_view(tensor: Tensor, address: int, writable: bool) -> np.ndarray[Any, 
 
 def is_torch(x: object) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
-
-
-def torch_empty(shape: Shape, strides: Shape, name: str, like: torch.Tensor) -> Any:
-    torch = sys.modules["torch"]
-    return torch.empty_strided(shape, strides, dtype=getattr(torch, name), device=like.device)
-
-
-def torch_empty_like(like: torch.Tensor) -> Any:
-    return sys.modules["torch"].empty_like(like)
 
 
 def torch_probes() -> tuple[Any, ...]:

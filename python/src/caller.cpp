@@ -27,9 +27,25 @@ bool is_torch(nb::handle object) {
   return true;
 }
 
-bool same_layout(const View& a, const View& b) {
-  return a.dtype == b.dtype && std::ranges::equal(shape_of(a), shape_of(b)) &&
-         std::ranges::equal(strides_of(a), strides_of(b));
+/// Only once one of its tensors has been seen.
+nb::handle torch() {
+  static PyObject* module = nullptr;
+  if (module == nullptr) module = nb::module_::import_("torch").release().ptr();
+  return module;
+}
+
+/// Each keyword and each layer of Python is a good part of a small call's time.
+nb::object torch_empty(const View& wanted, nb::handle model, const View& of_model) {
+  static const nb::handle empty_like = nb::getattr(torch(), "empty_like").release();
+  static std::array<nb::handle, kDTypeCount> dtypes;
+  const bool same_layout = std::ranges::equal(shape_of(wanted), shape_of(of_model)) &&
+                           std::ranges::equal(strides_of(wanted), strides_of(of_model));
+  if (same_layout && wanted.dtype == of_model.dtype) return empty_like(model);
+  nb::handle& dtype = dtypes[static_cast<int>(wanted.dtype)];
+  if (!dtype.is_valid()) dtype = nb::getattr(torch(), nb::cast(name(wanted.dtype))).release();
+  if (same_layout) return empty_like(model, nb::arg("dtype") = dtype);
+  return model.attr("new_empty_strided")(to_tuple(shape_of(wanted)), to_tuple(strides_of(wanted)),
+                                         nb::arg("dtype") = dtype);
 }
 
 }  // namespace
@@ -56,9 +72,19 @@ View Caller::other_view(nb::handle object) {
 }
 
 inline View Caller::view(nb::handle object) {
+  if (gradients_ == Gradients::Refused && needs_gradient(object)) {
+    throw ValueError("requires grad, but lanewise has no autograd; detach it, or use no_grad");
+  }
   View found;
   const bool is_read = exchange_ != nullptr && reader_.read(reader_.impl_of(object.ptr()), found);
   return is_read ? found : other_view(object);
+}
+
+bool Caller::needs_gradient(nb::handle object) {
+  if (!is_torch(object)) return false;
+  static const nb::handle attribute = PyUnicode_InternFromString("requires_grad");
+  return nb::getattr(object, attribute).is(Py_True) &&
+         nb::getattr(torch(), "is_grad_enabled")().is(Py_True);
 }
 
 Tensors Caller::lend(nb::object kept, PyObject* const* items, size_t size, bool is_list) {
@@ -112,32 +138,33 @@ Options Caller::options(nb::handle out, nb::handle skip_if) {
 }
 
 Tensor Caller::allocate(const View& wanted) {
-  static const nb::handle empty_like = nb::getattr(interop(), "torch_empty_like").release();
   nb::object made;
-  const auto layout = [&](const char* function) {
-    return interop().attr(function)(to_tuple(shape_of(wanted)), to_tuple(strides_of(wanted)),
-                                    name(wanted.dtype), first_);
-  };
+  View placed = wanted;
   if (first_.is_valid() && is_torch(first_)) {
-    made = same_layout(wanted, first_view_) ? empty_like(first_) : layout("torch_empty");
+    made = torch_empty(wanted, first_, first_view_);
+    placed.data = describe(*dlpack::exchange_of(Py_TYPE(first_.ptr())), made).data;
   } else if (first_.is_valid() && is_numpy(first_)) {
-    made = layout("numpy_empty");
+    made = interop().attr("numpy_empty")(to_tuple(shape_of(wanted)), to_tuple(strides_of(wanted)),
+                                         name(wanted.dtype));
+    placed.data = to_tensor(made).data();
   } else {
     return Host::allocate(wanted);
   }
-  View placed = wanted;
-  placed.data = view(made).data;
   return owning(placed, made);
+}
+
+Stream Caller::stream(Device device, Stream otherwise) const {
+  if (!device.is_host() && exchange_ != nullptr &&
+      exchange_->current_stream(device.dlpack_type(), device.index, &otherwise.handle) != 0) {
+    throw nb::python_error();
+  }
+  return otherwise;
 }
 
 void Caller::run(Plan& plan, Stream stream) {
   constexpr int64_t kLongWork = 1 << 14;
   if (is_emitting()) return collect_sources(plan);
-  const Device device = plan.device();
-  if (!device.is_host() && exchange_ != nullptr &&
-      exchange_->current_stream(device.dlpack_type(), device.index, &stream.handle) != 0) {
-    throw nb::python_error();
-  }
+  stream = this->stream(plan.device(), stream);
   if (keeps_lock || plan.elements() < kLongWork) return plan.run(stream);
   const nb::gil_scoped_release others_may_run;
   plan.run(stream);

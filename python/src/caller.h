@@ -12,7 +12,10 @@ namespace lanewise {
 
 class Caller : public Host {
  public:
-  Caller() = default;
+  /// Autograd does not see a call. Only one that is no part of a model may take what needs it.
+  enum class Gradients : uint8_t { Refused, Ignored };
+
+  explicit Caller(Gradients gradients = Gradients::Refused) : gradients_(gradients) {}
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
 
@@ -29,11 +32,16 @@ class Caller : public Host {
 
   Options options(nb::handle out = nb::none(), nb::handle skip_if = nb::none());
 
+  /// Whether PyTorch's autograd would record an operation on this tensor.
+  static bool needs_gradient(nb::handle object);
+  /// The current stream in the arguments' library, or else `otherwise`.
+  Stream stream(Device device, Stream otherwise) const;
+
   Tensor allocate(const View& wanted) override;
   void run(Plan& plan, Stream stream) override;
 
   /// Notes an argument that a call has written to, which PyTorch's autograd must learn of.
-  void mark_written(nb::handle object) { written_.push_back(object); }
+  void mark_written(nb::handle object) { written_.push_back(nb::borrow(object)); }
 
   /// Ends the call. Gives `out` if there was one; else the result, or a tuple of several.
   nb::object finish(const Results& results = Results());
@@ -56,10 +64,11 @@ class Caller : public Host {
   nb::object wrap(const Tensor& tensor) const;
 
   TorchReader& reader_ = TorchReader::get();
+  Gradients gradients_;
   std::forward_list<List> lists_;
   std::forward_list<std::vector<Scalar>> scalars_;
   std::forward_list<Tensor> imported_;
-  std::vector<nb::handle> written_;
+  std::vector<nb::object> written_;
   nb::handle out_;
   /// The first tensor, whose library the results are of.
   nb::handle first_;

@@ -7,6 +7,7 @@
 #include "caller.h"
 #include "core/text.h"
 #include "module.h"
+#include "operands.h"
 #include "tracing.h"
 
 namespace lanewise {
@@ -44,15 +45,23 @@ class KernelCaller : public Caller {
  public:
   explicit KernelCaller(std::span<const nb::handle> arguments) : arguments_(arguments) {}
 
+  /// Scales that vary by channel come between a plan's tensors and its scalars.
+  void shift_scalars(size_t first_scalar, size_t shift) {
+    first_scalar_ = first_scalar;
+    shift_ = shift;
+  }
+
   void run(Plan& plan, Stream stream) override {
     for (size_t k = 0; k < arguments_.size(); ++k) {
-      if (plan.writes(k)) mark_written(arguments_[k]);
+      if (plan.writes(k < first_scalar_ ? k : k + shift_)) mark_written(arguments_[k]);
     }
     Caller::run(plan, stream);
   }
 
  private:
   std::span<const nb::handle> arguments_;
+  size_t first_scalar_ = 0;
+  size_t shift_ = 0;
 };
 
 class PythonKernel {
@@ -164,36 +173,43 @@ class PythonKernel {
     }
   }
 
-  nb::object launch(std::span<const nb::handle> objects, nb::handle out, nb::handle skip_if) const {
-    KernelCaller caller(objects);
-    std::vector<Argument> arguments;
+  nb::object launch(std::span<const nb::handle> given, nb::handle out, nb::handle skip_if) const {
+    const Definition& definition = kernel_.definition();
+    std::vector<nb::object> objects;
+    objects.reserve(given.size());
+    for (const nb::handle object : given) objects.push_back(nb::borrow(object));
+    unwrap_host_scalars(objects);
+    KernelCaller caller(given);
+    std::vector<Operand> arguments;
     arguments.reserve(objects.size());
     for (const nb::handle object : objects) {
-      arguments.push_back(lend(caller, arguments.size(), object));
+      std::optional<Operand> quantized =
+          lend_quantized(caller, object, definition, arguments.size());
+      arguments.push_back(quantized ? std::move(*quantized)
+                                    : lend(caller, arguments.size(), object));
     }
+    // A tuple has a place for each result, where None gets new tensors.
+    const bool several = PyTuple_Check(out.ptr()) && nb::len(out) > 0;
+    std::vector<Operand> places;
+    if (several) {
+      for (const nb::handle place : out) places.push_back(lend_place(caller, place, definition));
+    } else if (!out.is_none()) {
+      places.push_back(lend_place(caller, out, definition));
+    }
+    caller.shift_scalars(definition.tensors.size(), added_tensors(arguments, places));
+
+    Results results;
     try {
-      if (PyTuple_Check(out.ptr()) && nb::len(out) > 0) {
-        return launch_into(caller, arguments, nb::borrow<nb::tuple>(out), skip_if);
-      }
-      const Options options = caller.options(out, skip_if);
-      return caller.finish(kernel_(arguments, {&options.out, options.out ? 1U : 0U}, options));
+      results = run(kernel_, arguments, places, caller.options(nb::none(), skip_if));
     } catch (const BodyTypeError& error) {
       std::rethrow_exception(error.original);
     }
-  }
-
-  /// With a place for each result; None gets new tensors.
-  nb::object launch_into(Caller& caller, std::span<const Argument> arguments, const nb::tuple& out,
-                         nb::handle skip_if) const {
-    std::vector<Tensors> places;
-    places.reserve(out.size());
-    for (const nb::handle place : out) places.push_back(caller.written(place));
-    const Results results = kernel_(arguments, places, caller.options(nb::none(), skip_if));
+    if (out.is_none()) return caller.finish(results);
     caller.finish();
-    if (results.size() == 0) return out;
+    if (results.size() == 0) return nb::borrow(out);
     nb::list all;
     for (size_t k = 0; k < places.size(); ++k) {
-      all.append(places[k] ? nb::object(out[k]) : caller.wrap(results[k].only()));
+      all.append(places[k].values.tensors() ? nb::object(out[k]) : caller.wrap(results[k].only()));
     }
     return nb::tuple(all);
   }

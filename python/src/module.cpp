@@ -70,6 +70,8 @@ NB_MODULE(_core, module) {
   bind_kernel(module);
   bind_cast(module);
   bind_emit(module);
+  bind_quantized(module);
+  bind_activations(module);
   bind_scaling(module);
   bind_stepper(module);
 }

@@ -10,6 +10,8 @@ void bind_value(nanobind::module_& module);
 void bind_kernel(nanobind::module_& module);
 void bind_cast(nanobind::module_& module);
 void bind_emit(nanobind::module_& module);
+void bind_quantized(nanobind::module_& module);
+void bind_activations(nanobind::module_& module);
 void bind_scaling(nanobind::module_& module);
 void bind_stepper(nanobind::module_& module);
 

@@ -13,7 +13,7 @@ void bind_scaling(nb::module_& module) {
   module.def(
       "unscale_",
       [](nb::handle grads, nb::handle found_inf, nb::handle inv_scale) {
-        Caller caller;
+        Caller caller(Caller::Gradients::Ignored);
         unscale_(caller.written(grads), caller.written(found_inf), caller.argument(inv_scale),
                  caller.options());
         caller.finish();
@@ -25,7 +25,7 @@ void bind_scaling(nb::module_& module) {
       "update_scale_",
       [](nb::handle scale, nb::handle tracker, nb::handle found_inf, double growth, double backoff,
          int64_t interval) {
-        Caller caller;
+        Caller caller(Caller::Gradients::Ignored);
         update_scale_(caller.written(scale), caller.written(tracker), caller.tensors(found_inf),
                       growth, backoff, interval, caller.options());
         caller.finish();
@@ -36,7 +36,7 @@ void bind_scaling(nb::module_& module) {
   module.def(
       "norm",
       [](nb::handle tensors, double ord, bool per_tensor, nb::handle out) {
-        Caller caller;
+        Caller caller(Caller::Gradients::Ignored);
         return caller.finish(norm(caller.tensors(tensors), ord, per_tensor, caller.options(out)));
       },
       "tensors"_a, "ord"_a = 2, "per_tensor"_a = false, nb::kw_only(), "out"_a = nb::none(),
@@ -44,7 +44,7 @@ void bind_scaling(nb::module_& module) {
   module.def(
       "clip_grad_norm_",
       [](nb::handle grads, nb::handle max_norm, double ord) {
-        Caller caller;
+        Caller caller(Caller::Gradients::Ignored);
         return caller.finish(clip_grad_norm_(caller.written(grads), caller.argument(max_norm), ord,
                                              caller.options()));
       },
@@ -53,7 +53,7 @@ void bind_scaling(nb::module_& module) {
   module.def(
       "clip_grads_with_norm_",
       [](nb::handle grads, nb::handle max_norm, nb::handle total_norm) {
-        Caller caller;
+        Caller caller(Caller::Gradients::Ignored);
         clip_grads_with_norm_(caller.written(grads), caller.argument(max_norm),
                               caller.argument(total_norm), caller.options());
         caller.finish();
@@ -63,7 +63,7 @@ void bind_scaling(nb::module_& module) {
   module.def(
       "clip_grad_value_",
       [](nb::handle grads, nb::handle clip_value) {
-        Caller caller;
+        Caller caller(Caller::Gradients::Ignored);
         clip_grad_value_(caller.written(grads), caller.argument(clip_value), caller.options());
         caller.finish();
       },

@@ -16,7 +16,7 @@ using namespace nb::literals;
 nb::list run(FusedStep& step, StepTensors& tensors, const nb::list& hyperparameters,
              std::optional<double> max_grad_norm, nb::handle scale, nb::handle found_inf,
              nb::handle grad_norm, nb::handle skipped) {
-  Caller caller;
+  Caller caller(Caller::Gradients::Ignored);
   const Tensors flag = caller.tensors(skipped);
   std::vector<Argument> arguments = tensors.lend(caller, flag ? flag[0].device : Device());
   for (const nb::handle values : hyperparameters) arguments.push_back(caller.scalars(values));

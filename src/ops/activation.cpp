@@ -32,26 +32,27 @@ Definition assigning(Definition definition) {
 Activation::Activation(std::string_view name, const Definition& definition,
                        std::vector<Scalar> samples, std::optional<Range> range)
     : name_(name),
+      formula_(definition),
       kernel_(checked(definition)),
       in_place_(assigning(checked(definition))),
       samples_(std::move(samples)),
       range_(range) {}
 
-Quantization Activation::result_quantization(const Quantization& input) const {
-  if (!range_) return input;
+std::optional<Quantization> Activation::fixed_quantization(DType dtype) const {
+  if (!range_) return {};
   constexpr int kCodes = 256;
   const int width = range_->high - range_->low;
-  const int lowest_code = is_signed(input.dtype()) ? -kCodes / 2 : 0;
-  return {static_cast<double>(width) / kCodes, lowest_code - range_->low * kCodes / width,
-          input.dtype()};
+  const int lowest_code = is_signed(dtype) ? -kCodes / 2 : 0;
+  return Quantization{static_cast<double>(width) / kCodes,
+                      lowest_code - range_->low * kCodes / width, dtype};
 }
 
-OperandResults Activation::operator()(std::initializer_list<Operand> arguments,
+OperandResults Activation::operator()(std::span<const Operand> arguments,
                                       const OperandOptions& options) const {
   Operand out = options.out;
   if (!out.values.tensors() && !out.is_quantized()) {
-    for (const Quantization& input : arguments.begin()->quantizations) {
-      out.quantizations.push_back(result_quantization(input));
+    for (const Quantization& input : arguments[0].quantizations) {
+      out.quantizations.push_back(fixed_quantization(input.dtype()).value_or(input));
     }
   }
   Results results = run(kernel_, arguments, std::span(&out, 1),
@@ -59,9 +60,9 @@ OperandResults Activation::operator()(std::initializer_list<Operand> arguments,
   return OperandResults(std::move(results), std::move(out.quantizations));
 }
 
-void Activation::in_place(std::initializer_list<Operand> arguments, const Options& options) const {
+void Activation::in_place(std::span<const Operand> arguments, const Options& options) const {
   if (options.out) throw ValueError(text(in_place_.definition().name, ": takes no out"));
-  const Operand& x = *arguments.begin();
+  const Operand& x = arguments[0];
   if (x.is_quantized()) {
     run(kernel_, arguments, std::span(&x, 1), options);
   } else {

@@ -23,18 +23,29 @@ class Activation {
              std::optional<Range> range = {});
 
   std::string_view name() const { return name_; }
+  /// For use within another kernel, where x may be a number too.
+  const Definition& formula() const { return formula_; }
   const Kernel& kernel() const { return kernel_; }
   const std::vector<Scalar>& samples() const { return samples_; }
 
-  /// How new codes are quantized, given the input's.
-  Quantization result_quantization(const Quantization& input) const;
+  /// How new codes are quantized; nothing if they are like the input's.
+  std::optional<Quantization> fixed_quantization(DType dtype) const;
+
+  OperandResults operator()(std::span<const Operand> arguments,
+                            const OperandOptions& options) const;
+  void in_place(std::span<const Operand> arguments, const Options& options) const;
 
   OperandResults operator()(std::initializer_list<Operand> arguments,
-                            const OperandOptions& options) const;
-  void in_place(std::initializer_list<Operand> arguments, const Options& options) const;
+                            const OperandOptions& options) const {
+    return (*this)(std::span(arguments), options);
+  }
+  void in_place(std::initializer_list<Operand> arguments, const Options& options) const {
+    in_place(std::span(arguments), options);
+  }
 
  private:
   std::string_view name_;
+  Definition formula_;
   Kernel kernel_;
   Kernel in_place_;
   std::vector<Scalar> samples_;

@@ -187,6 +187,11 @@ Results run(const Kernel& kernel, std::span<const Operand> arguments, std::span<
                 options);
 }
 
+size_t added_tensors(std::span<const Operand> arguments, std::span<const Operand> out) {
+  return 2 * (std::ranges::count(arguments, kPerChannel, letter_of) +
+              std::ranges::count(out, kPerChannel, letter_of));
+}
+
 Operand::Operand(std::span<const Quantized> list) {
   const auto fetch = [](const void* first, size_t index) {
     return static_cast<const Quantized*>(first)[index].codes().view();
