@@ -37,7 +37,7 @@ Value magnitude(Value x) {
 }  // namespace
 
 Value clamp(Value x, Value min, Value max) {
-  if (!min.present() && !max.present()) fail<ValueError>("clamp needs min or max, or both");
+  if (!min.present() && !max.present()) fail<ValueError>("needs min or max to clamp to");
   const Promoted type = result_type(x, min.present() ? min : max, max.present() ? max : min);
   x = nearest(x, type);
   if (!max.present()) return lanewise::max(x, nearest(min, type));

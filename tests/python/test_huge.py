@@ -1,0 +1,61 @@
+"""More than 2^32 elements. Each test needs 9 GB on its device, so they run where that is free."""
+
+import os
+
+import numpy as np
+import pytest
+
+import lanewise as lw
+from support import put
+
+SIDE = 2**16 + 16
+COUNT = SIDE * SIDE
+
+
+@pytest.fixture
+def room(device):
+    """Two buffers of COUNT bytes."""
+    free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device == "cpu" and (free < 4 * COUNT or lw.get_num_threads() < 8):
+        pytest.skip("needs 17 GB of free memory and 8 threads")
+    try:
+        return [lw.empty((SIDE, SIDE), "int8", device) for _ in range(2)]
+    except MemoryError:
+        pytest.skip("needs 9 GB on the device")
+
+
+@lw.kernel
+def count_differences(x, mask, row, column):
+    return lw.sum(x != lw.where(mask, row, column))
+
+
+def read(x, start, count):
+    """Some elements of a dense tensor, without a copy of the rest."""
+    return x.as_strided((count,), (1,), start).numpy()
+
+
+def test_broadcast_dense_and_transposed(device, room):
+    first, second = room
+    rng = np.random.default_rng(0)
+    mask = rng.random(SIDE) < 0.5
+    row, column = rng.integers(-127, 128, (2, SIDE), np.int8)
+    # Around 2^31 and 2^32 elements, and both ends.
+    lines = [0, 2**31 // SIDE, 2**32 // SIDE, SIDE - 1]
+
+    operands = [put(x, device) for x in (mask, row, column[:, None])]
+    lw.where(*operands, out=first)
+    for i in lines:
+        np.testing.assert_array_equal(read(first, i * SIDE, SIDE), np.where(mask, row, column[i]))
+
+    lw.abs_(first)
+    for i in lines:
+        expected = abs(np.where(mask, row, column[i]))
+        np.testing.assert_array_equal(read(first, i * SIDE, SIDE), expected)
+    operands = [put(x, device) for x in (mask, abs(row), abs(column)[:, None])]
+    assert count_differences(first, *operands).numpy() == 0
+
+    if device != "cpu":  # there a transposition of this size takes minutes
+        lw.abs(first.as_strided((SIDE, SIDE), (1, SIDE)), out=second)
+        for i in lines:
+            expected = abs(np.where(mask[i], row[i], column))
+            np.testing.assert_array_equal(read(second, i * SIDE, SIDE), expected)
