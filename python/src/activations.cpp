@@ -8,7 +8,7 @@
 #include "module.h"
 #include "operands.h"
 #include "ops/activation.h"
-#include "ops/catalog.h"
+#include "ops/select.h"
 #include "tracing.h"
 
 namespace lanewise {

@@ -30,12 +30,11 @@ Definition assigning(Definition definition) {
 }  // namespace
 
 Activation::Activation(std::string_view name, const Definition& definition,
-                       std::vector<Scalar> samples, std::optional<Range> range)
+                       std::optional<Range> range)
     : name_(name),
       formula_(definition),
       kernel_(checked(definition)),
       in_place_(assigning(checked(definition))),
-      samples_(std::move(samples)),
       range_(range) {}
 
 std::optional<Quantization> Activation::fixed_quantization(DType dtype) const {

@@ -4,7 +4,6 @@
 #include <optional>
 #include <span>
 #include <string_view>
-#include <vector>
 
 #include "lanewise/quantized.h"
 
@@ -18,15 +17,12 @@ class Activation {
     int high;
   };
 
-  /// The first parameter is x. `samples` are typical numbers for the others.
-  Activation(std::string_view name, const Definition& definition, std::vector<Scalar> samples = {},
-             std::optional<Range> range = {});
+  /// The first parameter is x.
+  Activation(std::string_view name, const Definition& definition, std::optional<Range> range = {});
 
   std::string_view name() const { return name_; }
   /// For use within another kernel, where x may be a number too.
   const Definition& formula() const { return formula_; }
-  const Kernel& kernel() const { return kernel_; }
-  const std::vector<Scalar>& samples() const { return samples_; }
 
   /// How new codes are quantized; nothing if they are like the input's.
   std::optional<Quantization> fixed_quantization(DType dtype) const;
@@ -48,7 +44,6 @@ class Activation {
   Definition formula_;
   Kernel kernel_;
   Kernel in_place_;
-  std::vector<Scalar> samples_;
   std::optional<Range> range_;
 };
 

@@ -14,28 +14,28 @@ using Binary = Value (*)(Value, Value);
 using Ternary = Value (*)(Value, Value, Value);
 
 Activation plain(const char* name, Unary function, std::optional<Activation::Range> range = {}) {
-  return {name, {name, {"x"}, {}, spread<1>(function)}, {}, range};
+  return {name, {name, {"x"}, {}, spread<1>(function)}, range};
 }
 
-Activation with_scalar(const char* name, Binary function, const char* scalar, Scalar sample) {
-  return {name, {name, {"x"}, {scalar}, spread<2>(function)}, {sample}};
+Activation with_scalar(const char* name, Binary function, const char* scalar) {
+  return {name, {name, {"x"}, {scalar}, spread<2>(function)}};
 }
 
 Activation with_scalars(const char* name, Ternary function, const char* first, const char* second) {
-  return {name, {name, {"x"}, {first, second}, spread<3>(function)}, {-1, 1}};
+  return {name, {name, {"x"}, {first, second}, spread<3>(function)}};
 }
 
 }  // namespace
 
 std::span<const Activation> activations() {
   static const std::vector<Activation> table{
-      {"clamp", {"clamp", {"x", "min", "max"}, {}, spread<3, Ternary>(clamp)}, {-1, 1}},
+      {"clamp", {"clamp", {"x", "min", "max"}, {}, spread<3, Ternary>(clamp)}},
       with_scalars("hardtanh", hardtanh, "min_val", "max_val"),
       with_scalars("threshold", threshold, "threshold", "value"),
       plain("relu", relu),
       plain("relu6", relu6),
-      with_scalar("leaky_relu", leaky_relu, "negative_slope", 0.01),
-      with_scalar("hardshrink", hardshrink, "lambd", 0.5),
+      with_scalar("leaky_relu", leaky_relu, "negative_slope"),
+      with_scalar("hardshrink", hardshrink, "lambd"),
       plain("abs", abs),
       plain("hardswish", hardswish),
       plain("hardsigmoid", hardsigmoid),

@@ -5,7 +5,6 @@
 
 #include "core/shape.h"
 #include "graph/trace.h"
-#include "ops/catalog.h"
 
 namespace lanewise {
 namespace {
@@ -182,22 +181,6 @@ Results dequantize(const Operand& x, const Options& options) {
   if (!x.is_quantized() && x.values.size() > 0) throw TypeError("dequantize: x must be Quantized");
   const Operand out(options.out);
   return run(copy, std::span(&x, 1), std::span(&out, 1), options);
-}
-
-const Kernel& quantize_kernel() {
-  static const Kernel to_int8 = kernel("quantize", {"x"}, {"scale", "zero_point"},
-                                       [](Value x, Value scale, Value zero_point) {
-                                         return quantize(x, scale, zero_point, DType::Int8);
-                                       });
-  return to_int8;
-}
-
-const Kernel& dequantize_kernel() {
-  static const Kernel to_float = kernel("dequantize", {"codes"}, {"scale", "zero_point"},
-                                        [](Value codes, Value scale, Value zero_point) {
-                                          return dequantize(codes, scale, zero_point);
-                                        });
-  return to_float;
 }
 
 }  // namespace lanewise

@@ -1,6 +1,6 @@
 #include "lanewise/select.h"
 
-#include "ops/catalog.h"
+#include "ops/select.h"
 
 namespace lanewise {
 
