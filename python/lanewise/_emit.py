@@ -1,0 +1,172 @@
+"""lanewise emit: the source that a back end would compile."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import lanewise
+from lanewise import _core
+from lanewise._kernel import Kernel, join_sources
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """A sample tensor. Without a dtype it has the one that the user asks for."""
+
+    dtype: str | None = None
+    shape: tuple[int, ...] = (1 << 16,)
+
+
+@dataclass(frozen=True)
+class _Operation:
+    function: Callable[..., Any]
+    #: A typical value, or an _Operand, for each parameter that needs one.
+    arguments: Mapping[str, Any] = field(default_factory=lambda: {"x": _Operand()})
+
+
+def _step(rule: _core.Rule, decoupled: bool, params: _core.Tensor, amsgrad: bool) -> None:
+    """One step with a scaler and clipping, so that every phase shows."""
+
+    def scalar() -> _core.Tensor:
+        return _core.empty(())
+
+    state = "float32" if params.dtype == "float16" else params.dtype
+    grads = _core.empty(params.shape, params.dtype)
+    mean, square, largest = (_core.empty(params.shape, state) for _ in range(3))
+    stepper = _core.Stepper(rule, _core.Tensor, _core.Tensor)
+    lists = [params], [grads], [mean], [square], [largest if amsgrad else None], [scalar()]
+    stepper.load(lists, [1])
+    hyperparameters = 1e-3, 0.9, 0.999, 1e-8, 0.01, decoupled, False
+    stepper.run([(each,) for each in hyperparameters], 1.0, scalar(), None, scalar(), scalar())
+
+
+def _dequantize(codes: _core.Tensor, scale: float, zero_point: int) -> Any:
+    return lanewise.dequantize(lanewise.Quantized(codes, scale, zero_point))
+
+
+def builtins() -> dict[str, _Operation]:
+    x, one = _Operand(), _Operand("float32", ())
+    unary = (
+        "abs ceil erf exp expm1 floor gelu hardshrink hardsigmoid hardswish hardtanh isfinite "
+        "isnan leaky_relu log relu relu6 round rsqrt sigmoid sign silu sqrt tanh"
+    )
+    samples: dict[str, dict[str, Any]] = {name: {"x": x} for name in unary.split()}
+    samples |= {
+        "bitcast": {"x": x, "dtype": "int32"},
+        "cast": {"x": x, "dtype": "bfloat16"},
+        "clamp": {"x": x, "min": 0, "max": 1},
+        "clip_grad_norm_": {"grads": x, "max_norm": 1.0},
+        "clip_grad_value_": {"grads": x, "clip_value": 1.0},
+        "clip_grads_with_norm_": {"grads": x, "max_norm": 1.0, "total_norm": one},
+        "fma": {"a": x, "b": x, "c": x},
+        "join_words": {"high": _Operand("uint32"), "low": _Operand("uint32")},
+        "lerp": {"start": x, "end": x, "weight": 0.5},
+        "max": {"a": x, "b": x},
+        "min": {"a": x, "b": x},
+        "norm": {"tensors": x},
+        "quantize": {"x": x, "scale": 0.1, "zero_point": 0, "dtype": "int8"},
+        "split_words": {"x": _Operand("float64")},
+        "threshold": {"x": x, "threshold": 0, "value": 0},
+        "unscale_": {"grads": x, "found_inf": one, "inv_scale": one},
+        "update_scale_": {
+            "scale": _Operand(shape=()),
+            "growth_tracker": _Operand("int32", ()),
+            "found_inf": one,
+            "growth_factor": 2.0,
+            "backoff_factor": 0.5,
+            "growth_interval": 2000,
+        },
+        "where": {"condition": _Operand("bool"), "a": x, "b": x},
+    }
+    table = {name: _Operation(getattr(lanewise, name), samples[name]) for name in samples}
+    codes = {"codes": _Operand("int8"), "scale": 0.1, "zero_point": 0}
+    table["dequantize"] = _Operation(_dequantize, codes)
+    for name, rule in ("adam", _core.adam_rule()), ("adamw", _core.adamw_rule()):
+        step = functools.partial(_step, rule, name == "adamw")
+        table[name] = _Operation(step, {"params": x, "amsgrad": False})
+    return table
+
+
+def _users_kernel(path: str, settings: Mapping[str, Any]) -> _Operation:
+    module, _, name = path.partition(":")
+    sys.path.insert(0, "")
+    try:
+        found = getattr(importlib.import_module(module), name, None)
+    except ImportError as error:
+        raise ValueError(f"emit: cannot import {module}: {error}") from error
+    finally:
+        sys.path.remove("")
+    if not isinstance(found, Kernel):
+        raise ValueError(f"emit: {module} has no @lanewise.kernel named {name!r}")
+
+    samples: dict[str, Any] = {}
+    for parameter in inspect.signature(found).parameters.values():
+        is_scalar = parameter.kind == parameter.KEYWORD_ONLY
+        if isinstance(settings.get(parameter.name), str):
+            samples[parameter.name] = _Operand(shape=()) if is_scalar else _Operand()
+        elif parameter.default is parameter.empty:
+            samples[parameter.name] = 0.5 if is_scalar else _Operand()
+    return _Operation(found, samples)
+
+
+def _find(name: str, settings: Mapping[str, Any]) -> _Operation:
+    if ":" in name:
+        return _users_kernel(name, settings)
+    table = builtins()
+    if name not in table:
+        choices = ", ".join(sorted(table))
+        raise ValueError(f"emit: OP is {name!r}, but must be module:kernel or one of {choices}")
+    return table[name]
+
+
+def sources(
+    name: str, backend: str, target: str = "", dtype: str = "float32", /, **settings: Any
+) -> list[str]:
+    """The source of each launch. A setting replaces a sample, or names a sample tensor's dtype."""
+    operation = _find(name, settings)
+    arguments = {**operation.arguments, **settings}
+    for key, sample in operation.arguments.items():
+        if isinstance(sample, _Operand) and isinstance(settings.get(key, ""), str):
+            arguments[key] = _core.empty(sample.shape, settings.get(key, sample.dtype or dtype))
+    return _core.sources_of(lambda: operation.function(**arguments), backend, target)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def _run(given: argparse.Namespace) -> int:
+    launches = sources(given.op, given.backend, given.target, given.dtype, **dict(given.set))
+    print(join_sources(launches), end="")
+    return 0
+
+
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("emit", help="print the source generated for an operation")
+    parser.add_argument("op", metavar="OP", help="a built-in, or your own as module:kernel")
+    parser.add_argument("--backend", required=True, help="such as cpu or cuda; needs no device")
+    parser.add_argument("--target", default="", help="a generation of devices, such as sm_75")
+    parser.add_argument("--dtype", default="float32", help="of the tensors (default: float32)")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        type=_setting,
+        metavar="NAME=VALUE",
+        help="an argument's value, or its dtype if it is a tensor",
+    )
+    parser.set_defaults(run=_run)

@@ -1,0 +1,162 @@
+"""The generated source: the command that prints it, and NVRTC's opinion of it. No GPU is needed."""
+
+import ctypes
+import inspect
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import lanewise as lw
+from lanewise import _cli, _emit
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "python"
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    """Compiles a source for a target, as far as machine code."""
+    found = [
+        path for folder in sys.path for path in Path(folder).glob("nvidia/*/lib/libnvrtc.so.*")
+    ]
+    assert found, "NVRTC is missing: install PyTorch for CUDA, or nvidia-cuda-nvrtc"
+    for builtins in found[0].parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))
+    library = ctypes.CDLL(str(found[0]))
+
+    def build(source, target):
+        program, size = ctypes.c_void_p(), ctypes.c_size_t()
+        assert not library.nvrtcCreateProgram(
+            ctypes.byref(program), source.encode(), b"test.cu", 0, None, None
+        )
+        options = [f"-arch={target}".encode(), b"--fmad=false", b"--std=c++17"]
+        failed = library.nvrtcCompileProgram(program, 3, (ctypes.c_char_p * 3)(*options))
+        library.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+        log = ctypes.create_string_buffer(size.value)
+        library.nvrtcGetProgramLog(program, log)
+        library.nvrtcDestroyProgram(ctypes.byref(program))
+        assert not failed, f"{target}: {log.value.decode()}\n{source}"
+
+    return build
+
+
+def test_nvrtc_refuses_what_a_target_lacks(nvrtc):
+    [source] = _emit.sources("cast", "cuda", "sm_90", dtype="float8_e4m3fn")
+    with pytest.raises(AssertionError, match="sm_75"):
+        nvrtc(source, "sm_75")
+
+
+def compile_for_both(nvrtc, sources_for):
+    for target in "sm_75", "sm_90":
+        sources = sources_for(target)
+        assert sources
+        for source in sources:
+            nvrtc(source, target)
+
+
+@pytest.mark.parametrize("name", _emit.builtins())
+def test_every_operation_compiles(name, nvrtc):
+    compile_for_both(nvrtc, lambda target: _emit.sources(name, "cuda", target))
+
+
+@lw.kernel
+def reductions(x, *, flag):
+    lw.raise_if(x < 0, flag)
+    return lw.sum(x), lw.amax(x), lw.sum(x > 0, per_tensor=True)
+
+
+@lw.kernel
+def integers(a, b):
+    return (a // b) ^ (a % b) ^ (a << b) ^ (a >> b) ^ lw.cast(lw.element_index(), a.dtype)
+
+
+def empty(*shape, dtype="float32"):
+    return lw.empty(shape, dtype)
+
+
+def view(shape, strides, dtype="float32"):
+    return empty(1 << 16, dtype=dtype).as_strided(shape, strides)
+
+
+VARIANTS = {
+    "strided": lambda: lw.gelu(view((8, 9, 10), (400, 40, 3), "float16")),
+    "broadcast": lambda: lw.where(empty(64, 1, dtype="bool"), empty(64, 64), empty(64)),
+    "transposed": lambda: lw.max(empty(128, 128), view((128, 128), (1, 128), "bfloat16")),
+    "past 32 bits": lambda: lw.kernel(lambda a, b: lw.amax(a + b))(
+        view((1 << 17, 1), (0, 0)), view((1 << 16,), (1,))
+    ),
+    "list": lambda: lw.silu([empty(5, dtype="bfloat16"), empty(7, 9, dtype="bfloat16")]),
+    "strided list": lambda: lw.relu([view((8, 8), (32, 2)), empty(7)]),
+    "reductions": lambda: reductions([empty(9), view((8, 8), (32, 2))], flag=empty(dtype="bool")),
+    "float64": lambda: lw.norm(empty(9, dtype="float64"), 3),
+    "int8": lambda: integers(empty(9, dtype="int8"), empty(9, dtype="int8")),
+    "uint64": lambda: integers(empty(9, dtype="uint64"), 3),
+    "fp8": lambda: lw.tanh(empty(9, dtype="float8_e4m3fn")),
+    "to fp8": lambda: lw.cast(empty(9, dtype="bfloat16"), "float8_e5m2", saturate=True),
+    "stochastic": lambda: lw.cast(empty(9), "bfloat16", "stochastic"),
+    "quantized": lambda: lw.gelu(lw.Quantized(empty(9, dtype="int8"), 0.1, 3)),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_variant_compiles(name, nvrtc):
+    compile_for_both(nvrtc, lambda target: lw._core.sources_of(VARIANTS[name], "cuda", target))
+
+
+def test_every_public_operation_can_be_emitted():
+    def is_operation(name):
+        function = getattr(lw, name)
+        takes_out = not inspect.isclass(function) and "out:" in (function.__doc__ or "")
+        return takes_out or (name.endswith("_") and not hasattr(lw, name[:-1]))
+
+    operations = set(filter(is_operation, lw.__all__))
+    assert {"norm", "sqrt", "unscale_"} <= operations <= set(_emit.builtins())
+
+
+def emit(capsys, line):
+    status = _cli.main(["emit", *line.split()])
+    printed = capsys.readouterr()
+    assert status == (2 if printed.err else 0)
+    return printed.out + printed.err
+
+
+def test_each_option_reaches_the_source(capsys):
+    options = "", "--dtype bfloat16", "--dtype bfloat16 --target sm_75", "--set approximate=tanh"
+    sources = {emit(capsys, f"gelu --backend cuda {option}") for option in options}
+    assert len(sources) == len(options)
+    assert all("__global__" in source for source in sources)
+    listing = emit(capsys, "gelu --backend cpu")
+    assert "gelu" in listing and "__global__" not in listing
+    assert "// Launch 2 of" in emit(capsys, "adamw --backend cuda --dtype float16")
+
+
+def test_a_users_kernel_is_found_in_the_current_folder(capsys, monkeypatch):
+    monkeypatch.chdir(EXAMPLES)
+    line = "fused_chain:to_fp8 --backend cuda --set keep=bool --set largest=float32"
+    assert "e4m3" in emit(capsys, line)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("jelu --backend cuda", "one of abs, adam, adamw, "),
+        ("gelu --backend abacus", "one of cpu, cuda"),
+        ("gelu --backend cuda --dtype float31", "float31"),
+        ("gelu --backend cuda --target volta", "like sm_75"),
+        ("no_such_module:f --backend cuda", "cannot import no_such_module"),
+        ("math:sqrt --backend cuda", "no @lanewise.kernel named 'sqrt'"),
+    ],
+)
+def test_refusals(capsys, line, message):
+    assert message in emit(capsys, line)
+
+
+def test_emit_follows_the_layout_and_writes_nothing():
+    add = lw.kernel(lambda a, b: a + b)
+    x = torch.ones(128, 128)
+    dense = add.emit(x, x, out=x, backend="cuda")
+    assert dense != add.emit(x, x.T, backend="cuda")
+    assert x._version == 0
+    assert np.all(add(x, x).numpy() == 2)
