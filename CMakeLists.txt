@@ -21,6 +21,7 @@ find_library(HIGHWAY_LIBRARY hwy REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS
   src/core/*.cpp src/graph/*.cpp src/codegen/*.cpp src/plan/*.cpp src/ops/*.cpp src/verify/*.cpp
+  src/catalogue/*.cpp
   src/backends/*.cpp src/backends/cpu/*.cpp src/backends/cuda/*.cpp)
 add_library(lanewise SHARED ${sources})
 add_library(lanewise::lanewise ALIAS lanewise)
@@ -43,6 +44,7 @@ if(LANEWISE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   add_subdirectory(examples/cpp)
+  add_subdirectory(examples/cuda)
 endif()
 
 if(NOT SKBUILD)

@@ -178,6 +178,8 @@ struct Range {
   DType type{};
   Real low = -kInfinity;
   Real high = kInfinity;
+
+  bool operator==(const Range&) const = default;
 };
 
 /// Dense host arrays of `count` elements.
@@ -194,6 +196,24 @@ using Launch = std::function<void(const Batch&)>;
 /// References and validators are called from several threads at once.
 using Reference = std::function<Expected(const Sample&)>;
 
+/// The first that applies. NaN is an operand's; the next two are an operand's or the exact
+/// result's.
+enum class InputClass : uint8_t { NaN, OutOfRange, Subnormal, Ordinary };
+inline constexpr int kInputClassCount = 4;
+
+/// A run of inputs by class, and the places in it that have the largest errors.
+struct Screening {
+  std::array<uint64_t, kInputClassCount> counts{};
+  std::vector<size_t> deciding;
+};
+
+/// A shortcut through a run of an exhaustive sweep: if the deciding results pass, all do.
+/// Otherwise, or if it gives nothing, every result is validated.
+using Screen = std::function<std::optional<Screening>(const Batch& run)>;
+
+/// For a float32 `function_sweep` that keeps its reference and its validator.
+Screen float32_screen(const Call& call);
+
 struct Sweep {
   std::string name;
   std::vector<Range> operands;  ///< One or two.
@@ -201,6 +221,7 @@ struct Sweep {
   Launch launch;
   Reference reference;
   Validator validator = equal_bits();
+  Screen screen = {};
 };
 
 /// The element index behind a stochastic cast's noise. The seed and the tensor index are 0.
@@ -234,16 +255,14 @@ struct Options {
   int threads = 0;
   size_t failures_kept = 8;
   Progress progress = {};
+  /// A part of the inputs, in the sweep's order.
+  uint64_t first = 0;
+  uint64_t count = std::numeric_limits<uint64_t>::max();
 };
 
 // Reports ----------------------------------------------------------------------------------------
 
 enum class Coverage : uint8_t { Exhaustive, Thinned, Sampled };
-
-/// The first that applies. NaN is an operand's; the next two are an operand's or the exact
-/// result's.
-enum class InputClass : uint8_t { NaN, OutOfRange, Subnormal, Ordinary };
-inline constexpr int kInputClassCount = 4;
 
 struct Observation {
   std::vector<Element> operands;
@@ -260,6 +279,7 @@ struct Tally {
 struct DigestPair {
   uint64_t result = 0;
   uint64_t expected = 0;
+  uint64_t inputs = uint64_t{1} << 32;
 };
 
 struct Report {
@@ -280,6 +300,12 @@ struct Report {
 /// Checks every input of one operand of up to 32 bits. Anything larger is sampled: special values,
 /// every exponent, ties and their neighbours, small integers, and seeded random values.
 Report run(const Sweep& sweep, const Options& options = {});
+
+/// Sweeps of the same operands, on the same inputs. One launch, in place of theirs, gets a batch
+/// for each.
+using JointLaunch = std::function<void(std::span<const Batch>)>;
+std::vector<Report> run_together(std::span<const Sweep> sweeps, const JointLaunch& launch,
+                                 const Options& options = {});
 
 std::string to_table(std::span<const Report> reports);
 std::string to_json(std::span<const Report> reports);

@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lanewise import _core, _emit
+from lanewise import _core, _emit, _verify
 
 
 def _devices(_: argparse.Namespace) -> int:
@@ -20,6 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     devices = commands.add_parser("devices", help="list each device, and why a back end has none")
     devices.set_defaults(run=_devices)
     _emit.add_command(commands)
+    _verify.add_commands(commands)
     return parser
 
 

@@ -285,3 +285,38 @@ class Stepper:
         grad_norm: _Array | None,
         skipped: _Array | None,
     ) -> list[_Array]: ...
+
+# verify.cpp
+
+_Progress: TypeAlias = Callable[[int, int], None] | None
+
+@final
+class Report:
+    @property
+    def name(self) -> str: ...
+    @property
+    def checked(self) -> int: ...
+    @property
+    def passed(self) -> bool: ...
+
+def run_cases(
+    pattern: str,
+    device: _Device,
+    *,
+    native: bool,
+    quick: bool,
+    fraction: float | None,
+    samples: int | None,
+    seed: int,
+    memory_limit: int | None,
+    threads: int,
+    progress: _Progress,
+) -> list[Report]: ...
+def case_names(pattern: str, device: _Device, native: bool) -> list[str]: ...
+def reports_as_table(reports: Sequence[Report]) -> str: ...
+def reports_as_json(reports: Sequence[Report]) -> str: ...
+def regenerate_digests(pattern: str, progress: _Progress) -> str: ...
+def regenerate_pinned(pattern: str, progress: _Progress) -> str: ...
+def oracle_cast(
+    inputs: bytes, source: _DType, target: _DType, rounding: str, saturate: bool
+) -> bytes: ...

@@ -20,6 +20,7 @@ _NUMPY_OWN = {"bool", "float16", "float32", "float64"} | {
 _ML_DTYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
 
 
+@functools.cache
 def dtype_name(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")

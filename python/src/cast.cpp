@@ -8,6 +8,7 @@
 #include "caller.h"
 #include "core/text.h"
 #include "module.h"
+#include "tracing.h"
 
 namespace lanewise {
 namespace {
@@ -26,9 +27,9 @@ auto parsed(std::string_view operation, Parse parse) {
   }
 }
 
-bool is_traced(std::string_view operation, nb::handle x, nb::handle out) {
-  if (!nb::isinstance<Value>(x)) return false;
-  if (!out.is_none()) throw TypeError(text(operation, ": out is not for a kernel's values"));
+bool traces(std::string_view operation, std::initializer_list<nb::handle> inputs, nb::handle out) {
+  if (!is_traced(inputs)) return false;
+  if (!out.is_none()) throw TypeError(text(operation, ": takes no out= inside a kernel"));
   return true;
 }
 
@@ -37,7 +38,7 @@ nb::object cast_any(nb::handle x, nb::handle dtype, std::optional<std::string_vi
   const DType to = parsed("cast", [&] { return to_dtype(dtype); });
   std::optional<Rounding> mode;
   if (rounding) mode = parsed("cast", [&] { return parse_rounding(*rounding); });
-  if (is_traced("cast", x, out)) {
+  if (traces("cast", {x}, out)) {
     const Value noise = mode == Rounding::Stochastic ? random_bits(to_value(seed)) : Value();
     return nb::cast(cast(to_value(x), to, mode, saturate, noise));
   }
@@ -48,13 +49,13 @@ nb::object cast_any(nb::handle x, nb::handle dtype, std::optional<std::string_vi
 
 nb::object bitcast_any(nb::handle x, nb::handle dtype, nb::handle out) {
   const DType to = parsed("bitcast", [&] { return to_dtype(dtype); });
-  if (is_traced("bitcast", x, out)) return nb::cast(bitcast(to_value(x), to));
+  if (traces("bitcast", {x}, out)) return nb::cast(bitcast(to_value(x), to));
   Caller caller;
   return caller.finish(bitcast(caller.tensors(x), to, caller.options(out)));
 }
 
 nb::object join_any(nb::handle high, nb::handle low, nb::handle out) {
-  if (is_traced("join_words", high, out) || is_traced("join_words", low, out)) {
+  if (traces("join_words", {high, low}, out)) {
     return nb::cast(join_words(to_value(high), to_value(low)));
   }
   Caller caller;
@@ -63,7 +64,7 @@ nb::object join_any(nb::handle high, nb::handle low, nb::handle out) {
 }
 
 nb::object split_any(nb::handle x, nb::handle out) {
-  if (is_traced("split_words", x, out)) return nb::cast(split_words(to_value(x)));
+  if (traces("split_words", {x}, out)) return nb::cast(split_words(to_value(x)));
   Caller caller;
   if (out.is_none()) return caller.finish(split_words(caller.tensors(x), {}, {}, caller.options()));
   if (!nb::isinstance<nb::tuple>(out) || nb::len(out) != 2 || nb::object(out[0]).is_none() ||

@@ -74,4 +74,5 @@ NB_MODULE(_core, module) {
   bind_activations(module);
   bind_scaling(module);
   bind_stepper(module);
+  bind_verify(module);
 }

@@ -14,5 +14,6 @@ void bind_quantized(nanobind::module_& module);
 void bind_activations(nanobind::module_& module);
 void bind_scaling(nanobind::module_& module);
 void bind_stepper(nanobind::module_& module);
+void bind_verify(nanobind::module_& module);
 
 }  // namespace lanewise

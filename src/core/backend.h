@@ -12,6 +12,7 @@
 
 namespace lanewise {
 
+struct CastSpec;
 struct Program;
 
 /// A program compiled for one device.
@@ -45,6 +46,10 @@ class Runtime {
   virtual std::string description() const = 0;
   /// Whether transposed operands should be walked in square tiles.
   virtual bool prefers_tiles() const { return true; }
+
+  /// Whether the hardware runs a cast that is not a plain one. `uncorrected` asks instead whether
+  /// it has an instruction at all, whatever its answers: what a node marked kUncorrected runs.
+  virtual bool converts(const CastSpec& /*spec*/, bool /*uncorrected*/) const { return false; }
 
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
   /// Copies follow the work on `stream`, and are complete on return.

@@ -10,6 +10,7 @@ class Axis {
   explicit Axis(const Range& range);
 
   DType type() const { return format_.type; }
+  bool is_bounded() const { return bounded_; }
 
   /// Values are numbered from 0 to here. Without bounds, a value's number is its bits.
   uint64_t last_index() const { return last_rank_ - first_rank_; }

@@ -1,4 +1,6 @@
 // The stored digests: which cases there are, their look-up, and the text of digests.inc.
+#include "verify/digest_table.h"
+
 #include <fnmatch.h>
 
 #include <algorithm>
@@ -11,12 +13,7 @@
 namespace lanewise::verify {
 namespace {
 
-struct Entry {
-  const char* name;
-  uint64_t digest;
-};
-
-const std::initializer_list<Entry> kStored = {
+const std::initializer_list<StoredDigest> kStored = {
 #include "verify/digests.inc"
 };
 
@@ -52,6 +49,20 @@ std::vector<Cast> cases_matching(std::string_view pattern) {
 
 }  // namespace
 
+std::optional<uint64_t> find_digest(std::initializer_list<StoredDigest> table,
+                                    const std::string& name) {
+  for (const StoredDigest& entry : table) {
+    if (name == entry.name) return entry.digest;
+  }
+  return std::nullopt;
+}
+
+std::string digest_line(const std::string& name, uint64_t digest) {
+  char line[128];
+  std::snprintf(line, sizeof line, "{\"%s\", 0x%016" PRIX64 "},\n", name.c_str(), digest);
+  return line;
+}
+
 std::vector<Cast> digest_cases() {
   std::vector<Cast> cases;
   for (DType from : {DType::Float32, DType::Int32, DType::UInt32}) {
@@ -69,11 +80,7 @@ std::vector<Cast> digest_cases() {
 
 std::optional<uint64_t> stored_digest(const Cast& cast) {
   if (size_of(cast.from) != 4) return std::nullopt;
-  const std::string key = name(representative(cast));
-  for (const Entry& entry : kStored) {
-    if (key == entry.name) return entry.digest;
-  }
-  return std::nullopt;
+  return find_digest(kStored, name(representative(cast)));
 }
 
 Report check_digest(const Cast& cast, uint64_t digest) {
@@ -93,10 +100,7 @@ std::string regenerate_digests(std::string_view pattern, int threads, const Prog
   for (const Cast& cast : digest_cases()) {
     const size_t index = std::find(chosen.begin(), chosen.end(), cast) - chosen.begin();
     const auto digest = index < fresh.size() ? fresh[index] : stored_digest(cast);
-    if (!digest) continue;
-    char line[128];
-    std::snprintf(line, sizeof line, "{\"%s\", 0x%016" PRIX64 "},\n", name(cast).c_str(), *digest);
-    text += line;
+    if (digest) text += digest_line(name(cast), *digest);
   }
   return text;
 }

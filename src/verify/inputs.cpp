@@ -76,6 +76,10 @@ void Inputs::add_edges() {
   }
 }
 
+bool Inputs::counts_up() const {
+  return coverage_ == Coverage::Exhaustive && axes_.size() == 1 && !axes_[0].is_bounded();
+}
+
 Operands Inputs::operator[](uint64_t index) const {
   if (index < edges_.size()) return edges_[index];
   index -= edges_.size();

@@ -16,6 +16,8 @@ class Inputs {
   Inputs(std::span<const Range> ranges, const Options& options);
 
   Coverage coverage() const { return coverage_; }
+  /// Whether each input's bits are its index.
+  bool counts_up() const;
   uint64_t size() const { return edges_.size() + kept_; }
   Operands operator[](uint64_t index) const;
 

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "verify/format.h"
+#include "verify/functions.h"
 
 namespace lanewise::verify {
 namespace {
@@ -94,6 +95,11 @@ std::string_view name(Function function) {
   return names[static_cast<int>(function)];
 }
 
+double exact_value(Function function, float x, float a, float b) {
+  return function == Function::LeakyRelu ? apply(function, x, a, b)
+                                         : apply<double>(function, x, a, b);
+}
+
 Expected oracle::evaluate(const Call& call, Element input) {
   if (!is_float(input.type)) return evaluate_integer(call, input);
 
@@ -105,8 +111,7 @@ Expected oracle::evaluate(const Call& call, Element input) {
                    input.type);
   }
   const float x = value_of(input), a = call.a, b = call.b;
-  return nearest(multiplies ? apply(call.function, x, a, b) : apply<double>(call.function, x, a, b),
-                 input.type);
+  return nearest(exact_value(call.function, x, a, b), input.type);
 }
 
 }  // namespace lanewise::verify

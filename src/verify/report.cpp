@@ -172,7 +172,7 @@ std::string json(const Report& report) {
 }  // namespace
 
 uint64_t Report::checked() const {
-  if (digest) return uint64_t{1} << 32;
+  if (digest) return digest->inputs;
   uint64_t total = 0;
   for (const Tally& tally : by_class) total += tally.checked;
   return total;

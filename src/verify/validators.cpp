@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "verify/format.h"
+#include "verify/functions.h"
 
 namespace lanewise::verify {
 namespace {
@@ -62,12 +63,6 @@ double ulp_bound(Function function, DType type) {
     case Function::Erf: return by_type(3);
     default: return 0;
   }
-}
-
-/// Where the true value is under 1e-30, anything between it and zero will do.
-bool fades_out(Real result, Real exact) {
-  return std::abs(exact) < 1e-30L && std::min<Real>(exact, 0) <= result &&
-         result <= std::max<Real>(exact, 0);
 }
 
 }  // namespace

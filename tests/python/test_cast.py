@@ -155,6 +155,21 @@ def test_words(device):
     assert_same_bits(low.numpy(), words[:, 1])
 
 
+def test_inside_a_kernel(device):
+    @lw.kernel
+    def all_of_them(x, *, seed):
+        high, low = lw.split_words(lw.cast(x, "float64"))
+        flipped = lw.join_words(high ^ 2**31, low)
+        noisy = lw.cast(x, "bfloat16", "stochastic", seed=seed)
+        return flipped, noisy, lw.bitcast(lw.cast(x * 2, "float16"), "int16")
+
+    x = np.random.default_rng(6).standard_normal(777, np.float32)
+    flipped, noisy, halves = all_of_them(put(x, device), seed=3)
+    assert_same_bits(flipped.numpy(), -x.astype(np.float64))
+    assert_same_bits(noisy.numpy(), stochastic_bfloat16(x, 3))
+    assert_same_bits(halves.numpy(), (x * 2).astype(np.float16).view(np.int16))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

@@ -86,6 +86,9 @@ class CpuRuntime : public Runtime {
                 join(simd_targets()));
   }
   bool prefers_tiles() const override { return false; }
+  bool converts(const CastSpec& spec, bool /*uncorrected*/) const override {
+    return is_float16_nearest(spec) && cast_step(current_target(), spec) != nullptr;
+  }
 
   std::shared_ptr<void> allocate(size_t bytes) override {
     constexpr size_t kAlignment = 64;

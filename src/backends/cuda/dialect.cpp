@@ -1,6 +1,7 @@
 #include "backends/cuda/dialect.h"
 
 #include "codegen/expression.h"
+#include "codegen/lower.h"
 #include "core/text.h"
 
 namespace lanewise::cuda {
@@ -141,10 +142,28 @@ std::string conversion(const CastSpec& spec, int architecture) {
   return is_narrow(spec.to) || nearest || is_exact(spec.from, spec.to) ? "" : by_cvt(spec);
 }
 
+/// The one instruction for a cast, whatever it makes of NaN; or nothing.
+std::string instruction(const CastSpec& spec, int architecture) {
+  if (spec.rounding == Rounding::Stochastic || spec.from == spec.to) return "";
+  if (is_float(spec.to) && size_of(spec.to) == 1) {
+    return spec.saturate ? conversion(spec, architecture) : "";
+  }
+  const auto has = [&](DType type) {
+    if (type == DType::BFloat16) return architecture >= 90;
+    return is_integer(type) || (is_float(type) && size_of(type) > 1);
+  };
+  const bool has_float = is_float(spec.from) || is_float(spec.to);
+  const bool ignores_mode = is_exact(spec.from, spec.to) && spec.rounding != Rounding::NearestEven;
+  return has(spec.from) && has(spec.to) && has_float && !spec.saturate && !ignores_mode
+             ? by_cvt(spec)
+             : "";
+}
+
 Helper native(const Graph& graph, const Node& node, int architecture) {
   if (node.op != Op::Cast) return {};
   const CastSpec spec = cast_spec(graph, node);
-  const std::string body = conversion(spec, architecture);
+  const std::string body = (node.imm & kUncorrected) != 0 ? instruction(spec, architecture)
+                                                          : conversion(spec, architecture);
   if (body.empty()) return {};
   const std::string function =
       text(spec.from, "_to_", spec.to, "_", name(spec.rounding), spec.saturate ? "_saturate" : "");
@@ -153,6 +172,10 @@ Helper native(const Graph& graph, const Node& node, int architecture) {
 }
 
 }  // namespace
+
+bool converts(const CastSpec& spec, bool uncorrected, int architecture) {
+  return !(uncorrected ? instruction(spec, architecture) : conversion(spec, architecture)).empty();
+}
 
 Dialect dialect(int architecture) {
   return {kPrelude, entry, kMaxInlineWords,

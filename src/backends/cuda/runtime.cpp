@@ -70,6 +70,10 @@ class CudaRuntime : public Runtime {
     return text(name.data(), ", sm_", architecture_, ", ", bytes >> 30, " GiB, ", compiler_name());
   }
 
+  bool converts(const CastSpec& spec, bool uncorrected) const override {
+    return cuda::converts(spec, uncorrected, architecture_);
+  }
+
   std::shared_ptr<void> allocate(size_t bytes) override {
     const Current current(context_);
     const RelaxedCapture relaxed;

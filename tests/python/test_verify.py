@@ -1,0 +1,134 @@
+"""The verify command."""
+
+import json
+import os
+import platform
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lanewise as lw
+from lanewise._cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def verify(capsys, cpu_settings):
+    def run(*arguments, status=0):
+        found = main(["verify", *arguments])
+        out, err = capsys.readouterr()
+        assert found == status, err + out[-4000:]
+        return json.loads(out) if "--json" in arguments else out + err
+
+    return run
+
+
+def test_the_quick_sweep_passes(verify, device):
+    reports = verify("--quick", "--json", "--device", device)
+    by_name = {report["name"]: report for report in reports}
+    assert len(by_name) == len(reports)
+    assert sum(name.startswith("cast/") for name in by_name) == 17 * 17 * 5 * 2
+    assert all(report["passed"] and report["checked"] >= 256 for report in reports)
+    coverage = [by_name[f"gelu/float{bits}"]["coverage"] for bits in (16, 32, 64)]
+    assert coverage == ["exhaustive", "thinned", "sampled"]
+    assert 0.5 < by_name["exp/float32"]["worst"][0]["error"] <= 3
+    assert by_name["pinned/gelu/bfloat16"]["digest"] is not None
+    assert by_name["cast/int32/float32/nearest_even"]["implementation"] == "hardware"
+    assert by_name["cast/int32/float32/stochastic"]["implementation"] == "portable"
+    assert by_name["cast/float8_e5m2fnuz/int8/up"]["implementation"] == "table"
+
+
+@pytest.mark.parametrize("target", lw.simd_targets()[1:])
+def test_other_simd_targets_give_the_same_bits(verify, target):
+    for pattern in ("pinned/", "cast/float32/float16", "cast/float16/float8_e4m3fn/"):
+        verify(pattern, "--quick", "--simd", target)
+    assert lw.get_simd_target() == target
+
+
+def test_a_full_sweep_is_judged_by_its_digest(verify, device):
+    (report,) = verify("cast/float32/bfloat16/stochastic/", "--json", "--device", device)
+    assert report["checked"] == 2**32
+    assert report["digest"]["result"] == report["digest"]["expected"]
+
+
+def test_options_reach_the_sweep(verify):
+    def checked(*options):
+        return verify("cast/int64/float16/up/", "--json", *options)[0]["checked"]
+
+    edges = checked("--samples", "0")
+    assert checked("--samples", "5000", "--memory", "1", "--threads", "3") == edges + 5000
+    assert checked("--samples", "4000", "--fraction", "0.25") == edges + 1000
+
+    def worst(seed):
+        return verify("exp/float32", "--json", "--fraction", "1e-4", "--seed", seed)[0]["worst"]
+
+    assert worst("1") == worst("1") != worst("2")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 gives the lowest integer for NaN")
+def test_native_conversions_show_their_own_answers(verify):
+    table = verify("cast/float32/int32", "--native", "--quick", status=1)
+    assert "gave -2147483648 (0x80000000), expected 2147483647 (0x7fffffff)" in table
+    assert "0 subnormal, 0 ordinary" in table
+    assert "1 of 1 cases failed" in table
+
+
+def test_native_conversions_between_floats_are_right(verify, device):
+    for pattern in ("cast/float64/float32", "cast/int64/float64"):
+        reports = verify(pattern, "--native", "--quick", "--json", "--device", device)
+        assert {report["implementation"] for report in reports} == {"native"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nothing"], "gelu_tanh/"),
+        (["gelu", "--native"], "matches no case"),
+        (["--device", "tpu"], "must be one of cpu"),
+        (["--simd", "mmx"], "portable"),
+        (["--fraction", "0"], "fraction is 0"),
+        (["--fraction", "nan"], "fraction is nan"),
+        (["relu/float16", "--memory", "0"], "memory_limit is 0"),
+    ],
+)
+def test_bad_arguments_list_the_choices(verify, arguments, message):
+    assert message in verify(*arguments, status=2)
+
+
+def test_list(verify):
+    assert verify("/gelu/*16", "--list").split() == ["pinned/gelu/float16", "pinned/gelu/bfloat16"]
+
+
+def test_a_terminal_gets_a_progress_bar_and_ctrl_c_stops_the_work():
+    ours, theirs = pty.openpty()
+    environment = {**os.environ, "PYTHONPATH": str(Path(lw.__file__).parents[1])}
+    command = [sys.executable, "-m", "lanewise", "verify", "cast/"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=theirs,
+        env=environment,
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        os.close(theirs)
+        try:
+            assert b"%" in os.read(ours, 1000)
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60)[0] == b""
+            assert process.returncode == 130
+        finally:
+            process.kill()
+            os.close(ours)
+
+
+def test_regenerated_digests_are_the_stored_ones(capsys):
+    assert main(["digests", "functions", "float16"]) == 0
+    assert capsys.readouterr().out == (ROOT / "src/catalogue/pinned.inc").read_text()
+    assert main(["digests", "casts", "nothing"]) == 2
+    assert "cast/float32/float16/up" in capsys.readouterr().err
