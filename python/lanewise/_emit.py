@@ -41,11 +41,11 @@ def _step(rule: _core.Rule, decoupled: bool, params: _core.Tensor, amsgrad: bool
     state = "float32" if params.dtype == "float16" else params.dtype
     grads = _core.empty(params.shape, params.dtype)
     mean, square, largest = (_core.empty(params.shape, state) for _ in range(3))
-    stepper = _core.Stepper(rule, _core.Tensor, _core.Tensor)
     lists = [params], [grads], [mean], [square], [largest if amsgrad else None], [scalar()]
-    stepper.load(lists, [1])
-    hyperparameters = 1e-3, 0.9, 0.999, 1e-8, 0.01, decoupled, False
-    stepper.run([(each,) for each in hyperparameters], 1.0, scalar(), None, scalar(), scalar())
+    hyperparameters = [(each,) for each in (1e-3, 0.9, 0.999, 1e-8, 0.01, decoupled, False)]
+    _core.Stepper(rule).run(
+        _core.Lists(lists, [1]), hyperparameters, 1.0, scalar(), None, scalar(), scalar()
+    )
 
 
 def _dequantize(codes: _core.Tensor, scale: float, zero_point: int) -> Any:
