@@ -34,6 +34,9 @@ target_link_libraries(lanewise PRIVATE ${HIGHWAY_LIBRARY} Threads::Threads ${CMA
 # The interpreter's plain loops are left to the vectorizer.
 file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/interpreter.cpp src/verify/*.cpp)
 set_source_files_properties(${vectorized} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+# GCC interleaves the long chains of several vectors only when asked.
+set_source_files_properties(src/backends/cpu/functions.cpp PROPERTIES
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 target_link_options(lanewise PRIVATE LINKER:-Bsymbolic-functions)
 
 if(LANEWISE_PYTHON)

@@ -11,7 +11,7 @@ import torch
 import lanewise as lw
 import lanewise.torch as lt
 from models import MODELS, Shapes
-from timing import copy_bandwidth, describe, median_seconds, print_header, print_row, synchronize
+from timing import copy_bandwidth, describe, medians, print_header, print_row, synchronize
 
 # The gradient twice; the parameter and both moments read and written.
 BYTES_PER_PARAMETER = 32
@@ -85,7 +85,7 @@ def compare(name: str, device: str, bandwidth: float) -> None:
         f"{count * BYTES_PER_PARAMETER / bandwidth * 1e3:.2f}",
     ]
     for prepare in (work.refill, work.reallocate):
-        slow, fast = (median_seconds(step, device, prepare) for step in (theirs, ours))
+        slow, fast = medians([theirs, ours], device, prepare)
         cells += [f"{slow * 1e3:.2f}", f"{fast * 1e3:.3f}", f"{slow / fast:.2f}"]
     allowed = 0.01 * 4 * 4 * count + 256 * len(shapes)
     print_row([*cells, f"{first:.2f}", f"{lw.scratch_bytes(device) / allowed:.1%}"])

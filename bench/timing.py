@@ -12,26 +12,41 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize(device)
 
 
+def medians(
+    calls: Sequence[Callable[[], object]],
+    device: str,
+    prepare: Callable[[], object] = lambda: None,
+    budget: float = 0.5,
+) -> list[float]:
+    """Each call's median over at least 7 rounds, and over more for `budget` seconds.
+
+    The calls take turns, so that a drift in the machine's speed touches all alike. `prepare` runs
+    before each, untimed.
+    """
+    warm_up = 3
+    rounds: list[list[float]] = []
+    deadline = 0.0
+    while len(rounds) < warm_up + 7 or time.perf_counter() < deadline:
+        rounds.append([])
+        for call in calls:
+            prepare()
+            synchronize(device)
+            start = time.perf_counter()
+            call()
+            synchronize(device)
+            rounds[-1].append(time.perf_counter() - start)
+        if len(rounds) == warm_up:
+            deadline = time.perf_counter() + budget
+    return [statistics.median(times) for times in zip(*rounds[warm_up:], strict=True)]
+
+
 def median_seconds(
     call: Callable[[], object],
     device: str,
     prepare: Callable[[], object] = lambda: None,
     budget: float = 0.5,
 ) -> float:
-    """The median of at least 7 calls, and of more for `budget` seconds. `prepare` is not timed."""
-    warm_up = 3
-    times: list[float] = []
-    deadline = 0.0
-    while len(times) < warm_up + 7 or time.perf_counter() < deadline:
-        prepare()
-        synchronize(device)
-        start = time.perf_counter()
-        call()
-        synchronize(device)
-        times.append(time.perf_counter() - start)
-        if len(times) == warm_up:
-            deadline = time.perf_counter() + budget
-    return statistics.median(times[warm_up:])
+    return medians([call], device, prepare, budget)[0]
 
 
 def copy_bandwidth(device: str) -> float:

@@ -284,7 +284,7 @@ class Stepper:
         found_inf: _Array | None,
         grad_norm: _Array | None,
         skipped: _Array | None,
-    ) -> list[_Array]: ...
+    ) -> None: ...
 
 # verify.cpp
 

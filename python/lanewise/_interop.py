@@ -84,6 +84,7 @@ def torch_probes() -> tuple[Any, ...]:
     with torch.inference_mode(False):
         strided = plain().as_strided((3, 5), (70, 11), 13).detach().requires_grad_()
         strided.grad = torch.empty_like(strided)
+        torch.autograd.graph.increment_version([strided] * 11)
         others = (
             plain(torch.int32),
             plain(device="meta"),

@@ -142,7 +142,11 @@ Tensor Caller::allocate(const View& wanted) {
   View placed = wanted;
   if (first_.is_valid() && is_torch(first_)) {
     made = torch_empty(wanted, first_, first_view_);
-    placed.data = describe(*dlpack::exchange_of(Py_TYPE(first_.ptr())), made).data;
+    if (View found; reader_.read(reader_.impl_of(made.ptr()), found)) {
+      placed.data = found.data;
+    } else {
+      placed.data = describe(*dlpack::exchange_of(Py_TYPE(first_.ptr())), made).data;
+    }
   } else if (first_.is_valid() && is_numpy(first_)) {
     made = interop().attr("numpy_empty")(to_tuple(shape_of(wanted)), to_tuple(strides_of(wanted)),
                                          name(wanted.dtype));
@@ -187,7 +191,10 @@ nb::object Caller::wrap(const Results::Item& result) const {
 nb::object Caller::finish(const Results& results) {
   static const nb::handle mark = nb::getattr(interop(), "mark_written").release();
   if (exchange_ != nullptr && !is_emitting()) {
-    for (const nb::handle object : written_) mark(object);
+    for (const nb::handle object : written_) {
+      const TorchReader::Impl* const impl = reader_.impl_of(object.ptr());
+      impl != nullptr ? TorchReader::raise_version(impl) : void(mark(object));
+    }
   }
   if (out_.is_valid()) return nb::borrow(out_);
   if (results.size() <= 1) return results.size() == 0 ? nb::none() : wrap(results.only());

@@ -24,6 +24,11 @@ struct Placement {
 
 /// Nothing for what is no tensor, or is one that the call will refuse by name.
 std::optional<Placement> placement_of(nb::handle object) {
+  if (PyFloat_CheckExact(object.ptr()) || PyLong_CheckExact(object.ptr())) return {};
+  const TorchReader& reader = TorchReader::get();
+  if (View view; reader.read(reader.impl_of(object.ptr()), view)) {
+    return Placement{view.device, view.rank};
+  }
   try {
     if (const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()))) {
       const View view = describe(*exchange, object);
@@ -120,7 +125,10 @@ void lend_operands(Caller& caller, std::span<nb::object> objects, const Definiti
 }
 
 void unwrap_host_scalars(std::span<nb::object> objects) {
-  if (objects.size() < 2 || std::ranges::none_of(objects, is_elsewhere)) return;
+  if (objects.size() < 2 || std::ranges::none_of(objects, is_host_scalar) ||
+      std::ranges::none_of(objects, is_elsewhere)) {
+    return;
+  }
   for (nb::object& object : objects) {
     if (!is_host_scalar(object)) continue;
     if (nb::isinstance<Tensor>(object)) object = object.attr("numpy")();

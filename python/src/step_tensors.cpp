@@ -1,5 +1,7 @@
 #include "step_tensors.h"
 
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -67,13 +69,7 @@ std::vector<Argument> Lists::lend(Caller& caller, Device /*device*/) {
   return arguments;
 }
 
-nb::list Lists::stepped() const {
-  nb::list params;
-  for (const nb::object& param : lists_.at(0)) {
-    if (!param.is_none()) params.append(param);
-  }
-  return params;
-}
+void Lists::raise_versions() const { interop().attr("mark_written")(lists_.at(0)); }
 
 void Walk::find_gradients() {
   const TorchReader& reader = TorchReader::get();
@@ -158,16 +154,15 @@ std::vector<Argument> Walk::lend(Caller& caller, Device device) {
   return arguments;
 }
 
-nb::list Walk::stepped() const {
-  // Without gaps, one group's own list serves, and no parameter is touched again.
-  if (groups_.size() == 1 && std::ranges::count(lists_[0], nullptr) == 0)
-    return nb::list(groups_[0][0]);
-  nb::list params;
-  for (size_t i = 0; i < params_.size(); ++i) {
-    if (i + 4 * kAhead < params_.size()) __builtin_prefetch(params_[i + 4 * kAhead]);
-    if (lists_[0][i] != nullptr) params.append(nb::handle(params_[i]));
+void Walk::raise_versions() const {
+  const std::vector<const Impl*>& params = lists_[0];
+  for (size_t i = 0; i < params.size(); ++i) {
+    if (i + 2 * kAhead < params.size()) {
+      TorchReader::prefetch(params[i + 2 * kAhead]);
+      TorchReader::prefetch_version(params[i + kAhead]);
+    }
+    if (params[i] != nullptr) TorchReader::raise_version(params[i]);
   }
-  return params;
 }
 
 }  // namespace lanewise

@@ -13,8 +13,8 @@ class StepTensors {
   virtual ~StepTensors() = default;
 
   virtual std::vector<Argument> lend(Caller& caller, Device device) = 0;
-  /// The parameters that have gradients.
-  virtual nb::list stepped() const = 0;
+  /// Tells autograd that the parameters with gradients have changed.
+  virtual void raise_versions() const = 0;
 
   const std::vector<size_t>& group_sizes() const { return group_sizes_; }
 
@@ -28,7 +28,7 @@ class Lists : public StepTensors {
   Lists(std::vector<std::vector<nb::object>> lists, std::vector<size_t> group_sizes);
 
   std::vector<Argument> lend(Caller& caller, Device device) override;
-  nb::list stepped() const override;
+  void raise_versions() const override;
 
  private:
   std::vector<std::vector<nb::object>> lists_;
@@ -42,7 +42,7 @@ class Walk : public StepTensors {
   Walk(nb::list groups, nb::dict state) : groups_(std::move(groups)), state_(std::move(state)) {}
 
   std::vector<Argument> lend(Caller& caller, Device device) override;
-  nb::list stepped() const override;
+  void raise_versions() const override;
 
  private:
   using Impl = TorchReader::Impl;

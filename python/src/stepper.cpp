@@ -12,10 +12,10 @@ namespace {
 
 using namespace nb::literals;
 
-/// Gives the parameters that were stepped. Each hyperparameter has a value for each group.
-nb::list run(FusedStep& step, StepTensors& tensors, const nb::list& hyperparameters,
-             std::optional<double> max_grad_norm, nb::handle scale, nb::handle found_inf,
-             nb::handle grad_norm, nb::handle skipped) {
+/// Each hyperparameter has a value for each group.
+void run(FusedStep& step, StepTensors& tensors, const nb::list& hyperparameters,
+         std::optional<double> max_grad_norm, nb::handle scale, nb::handle found_inf,
+         nb::handle grad_norm, nb::handle skipped) {
   Caller caller(Caller::Gradients::Ignored);
   const Tensors flag = caller.tensors(skipped);
   std::vector<Argument> arguments = tensors.lend(caller, flag ? flag[0].device : Device());
@@ -28,7 +28,7 @@ nb::list run(FusedStep& step, StepTensors& tensors, const nb::list& hyperparamet
                    tensors.group_sizes(),
                    {},
                    &caller});
-  return tensors.stepped();
+  tensors.raise_versions();
 }
 
 }  // namespace

@@ -27,6 +27,11 @@ void TorchReader::check_layout() {
   const auto impl_in = [](nb::handle object) {
     return reinterpret_cast<const Object*>(object.ptr())->impl;
   };
+  const auto counts_versions = [&](nb::handle object) {
+    const Impl* const impl = impl_in(object);
+    return impl->extras == nullptr && impl->version != nullptr &&
+           impl->version->number == nb::cast<uint32_t>(object.attr("_version"));
+  };
   const Impl* const impl = impl_in(strided);
   if (!is_at(impl, strided) || !is_at(impl->storage, strided.attr("untyped_storage")())) return;
 
@@ -48,6 +53,7 @@ void TorchReader::check_layout() {
   if (impl->autograd == nullptr || empty == nullptr ||
       !is_at(impl->autograd->grad, strided.attr("grad")))
     return;
+  if (!counts_versions(strided) || !counts_versions(without_grad)) return;
   no_tensor_ = empty->grad;
   tensor_type_ = Py_TYPE(strided.ptr());
   parameter_type_ = Py_TYPE(without_grad.ptr());

@@ -9,6 +9,7 @@
 #include <nanobind/nanobind.h>
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -39,10 +40,15 @@ class TorchReader {
   /// Null if there is no gradient.
   const Impl* grad_of(const Impl* impl) const;
 
+  /// Tells autograd that the tensor has changed.
+  static void raise_version(const Impl* impl);
+
   // A long list misses the caches at every pointer. Each of these needs the one before to be done.
-  static void prefetch(const Impl* impl);
-  static void prefetch_storage(const Impl* impl);
-  static void prefetch_grad(const Impl* impl);
+  // GCC drops a call to a function that only prefetches, unless it is inlined first.
+  [[gnu::always_inline]] static void prefetch(const Impl* impl);
+  [[gnu::always_inline]] static void prefetch_storage(const Impl* impl);
+  [[gnu::always_inline]] static void prefetch_grad(const Impl* impl);
+  [[gnu::always_inline]] static void prefetch_version(const Impl* impl);
 
  private:
   static constexpr size_t kInlineRank = 5;
@@ -59,6 +65,10 @@ class TorchReader {
   struct Autograd {
     std::array<uint64_t, 5> named;
     const Impl* grad;
+  };
+  struct Version {
+    std::array<uint64_t, 2> counted;
+    std::atomic<uint32_t> number;
   };
   struct Geometry {
     size_t rank;
@@ -101,6 +111,9 @@ struct TorchReader::Impl {
   std::array<uint64_t, 2> counted;
   const Storage* storage;
   const Autograd* autograd;
+  const void* extras;
+  /// Null for a tensor made in inference mode.
+  Version* version;
 };
 
 inline TorchReader::Kind TorchReader::kind_of(const Impl* impl) const {
@@ -132,6 +145,14 @@ inline bool TorchReader::read(const Impl* impl, View& into) const {
 inline const TorchReader::Impl* TorchReader::grad_of(const Impl* impl) const {
   return impl->autograd == nullptr || impl->autograd->grad == no_tensor_ ? nullptr
                                                                          : impl->autograd->grad;
+}
+
+inline void TorchReader::raise_version(const Impl* impl) {
+  if (impl->version != nullptr) impl->version->number.fetch_add(1, std::memory_order_relaxed);
+}
+
+inline void TorchReader::prefetch_version(const Impl* impl) {
+  if (impl != nullptr && impl->version != nullptr) __builtin_prefetch(&impl->version->number, 1);
 }
 
 inline void TorchReader::prefetch(const Impl* impl) {

@@ -31,15 +31,15 @@ V<T> horner(V<T> x, const std::array<T, N>& terms) {
 }
 
 /// max(x, low), keeping NaN.
-template <template <class> class V, class T>
-V<T> no_less_than(V<T> x, T low) {
-  return select(x < low, V<T>(low), x);
+template <class V>
+V no_less_than(V x, std::type_identity_t<V> low) {
+  return select(x < low, low, x);
 }
 
 /// min(x, high), keeping NaN.
-template <template <class> class V, class T>
-V<T> no_more_than(V<T> x, T high) {
-  return select(x > high, V<T>(high), x);
+template <class V>
+V no_more_than(V x, std::type_identity_t<V> high) {
+  return select(x > high, high, x);
 }
 
 /// min(x, high) for a positive `high`, in one operation. A NaN may be lost.

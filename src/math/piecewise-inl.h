@@ -3,12 +3,12 @@
 
 template <template <class> class V, class T>
 V<T> maximum(V<T> x, V<T> low) {
-  return select((x < low) | (low != low), low, x);
+  return select(low == low, no_less_than(x, low), low);
 }
 
 template <template <class> class V, class T>
 V<T> minimum(V<T> x, V<T> high) {
-  return select((x > high) | (high != high), high, x);
+  return select(high == high, no_more_than(x, high), high);
 }
 
 template <template <class> class V, class T>
@@ -26,7 +26,7 @@ V<T> leaky_relu(V<T> x, V<T> slope) {
   // With a zero slope the limit at -inf is zero, not infinity times zero.
   const V<T> lowest = select(slope == T(0), std::numeric_limits<T>::lowest(),
                              V<T>(-std::numeric_limits<T>::infinity()));
-  return select(x > T(0), x, select(x < lowest, lowest, x) * slope);
+  return select(x > T(0), x, no_less_than(x, lowest) * slope);
 }
 
 template <template <class> class V, class T>

@@ -116,12 +116,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         return known
 
-    def _run(self, stepper: _core.Stepper, tensors: Any, *step_inputs: Any) -> bool:
+    def _run(self, stepper: _core.Stepper, tensors: Any, *step_inputs: Any) -> None:
         by_group = [self._hyperparameters(group) for group in self.param_groups]
-        written = stepper.run(tensors, list(zip(*by_group, strict=True)), *step_inputs)
-        torch.autograd.graph.increment_version(written)
+        stepper.run(tensors, list(zip(*by_group, strict=True)), *step_inputs)
         self.had_gradients = True
-        return bool(written)
 
     def _step(self) -> None:
         with self._stepping:
@@ -136,9 +134,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         tensors = _core.Walk([(g["params"], self._state_keys(g)) for g in groups], self.state)
         try:
             inputs = self.max_grad_norm, self._scale, self.found_inf, *(self._outcome or ())
-            return self._run(stepper, tensors, *inputs)
+            self._run(stepper, tensors, *inputs)
         except (TypeError, ValueError):  # nothing was written; if it is a fault, it is raised again
             return False
+        return True
 
     def _step_in_general(self) -> None:
         self._plain_stepper = None

@@ -19,7 +19,7 @@ using Stored = std::conditional_t<size_of(kType) == 4, uint32_t,
 
 template <CastSpec kSpec>
 struct Cast {
-  static Simd<uint32_t> apply(Simd<uint32_t> bits, Simd<uint32_t> noise = 0U) {
+  HWY_FLATTEN static Simd<uint32_t> apply(Simd<uint32_t> bits, Simd<uint32_t> noise = 0U) {
     return cast_bits<uint32_t>(bits, kSpec, noise);
   }
 };
@@ -52,7 +52,7 @@ constexpr auto kCommonCasts = [] {
 }();
 
 template <class To, class From>
-void hardware_float16(const Step& step, const Register* registers, size_t blocks) {
+void hardware_float16(const Step& step, const Register* registers, size_t blocks, Register ahead) {
   const auto block = [](To* out, const From* in) HWY_ATTR {
     const hn::Rebind<From, hn::ScalableTag<float>> from;
     const hn::Rebind<To, hn::ScalableTag<float>> to;
@@ -65,7 +65,7 @@ void hardware_float16(const Step& step, const Register* registers, size_t blocks
       }
     }
   };
-  for_blocks<To, From>(step, registers, blocks, block, std::index_sequence<0>());
+  for_blocks<To, From>(step, registers, blocks, ahead, block, std::index_sequence<0>());
 }
 
 template <CastSpec kSpec>

@@ -1,16 +1,16 @@
 #include "backends/cpu/compiler.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <numeric>
 
+#include "backends/cpu/fuse.h"
 #include "codegen/lower.h"
 #include "core/text.h"
 
 namespace lanewise::cpu {
 namespace {
-
-int bytes_of(DType type) { return type == DType::Bool ? 4 : size_of(type); }
 
 StepFunction named_step(Target target, const Graph& graph, const Node& node) {
   return node.op == Op::Call ? function_step(target, node)
@@ -36,19 +36,17 @@ class Compiler {
     bytes_.resize(graph().size());
     holder_.resize(graph().size());
     std::iota(holder_.begin(), holder_.end(), 0);
-    uses_.resize(graph().size());
     for (Id id = 0; id < graph().size(); ++id) {
       bytes_[id] = bytes_of(graph()[id].type);
-      for (const Id in : graph()[id].in) {
-        if (in != kNone) ++uses_[in];
-      }
     }
+    fused_ = fuse(graph(), target);
   }
 
   Routine compile() {
     for (Id id = 0; id < graph().size(); ++id) add(id);
     routine_.registers = static_cast<int>(bytes_.size());
     assign_buffers();
+    choose_tile();
     return std::move(routine_);
   }
 
@@ -60,9 +58,12 @@ class Compiler {
     return id < graph().size() && section_of(graph()[id]) == Section::Head;
   }
 
+  bool is_reduction_lanes(Id id) const {
+    return id < graph().size() && is_reduction(graph()[id].op);
+  }
+
   /// The register that holds a node for a step.
   Id use(Id id) {
-    if (id == kNone) return kNone;
     std::vector<Routine::Buffered>& uniforms = routine_.uniforms;
     if (is_uniform(id) && std::ranges::count(uniforms, id, &Routine::Buffered::id) == 0) {
       uniforms.push_back({id, -1, bytes_[id]});
@@ -75,8 +76,7 @@ class Compiler {
     const int bytes = bytes_[source];
     const auto copy = static_cast<Id>(bytes_.size());
     bytes_.push_back(bytes);
-    routine_.body.push_back(
-        {resize_step(target_, bytes, bytes), copy, {source, kNone, kNone, kNone}});
+    routine_.body.push_back({resize_step(target_, bytes, bytes), copy, {source}});
     return copy;
   }
 
@@ -92,14 +92,13 @@ class Compiler {
     switch (node.op) {
       case Op::Code: routine_.code = id; break;
       case Op::IndexLow: routine_.index = id; break;
-      case Op::Load: routine_.loads.push_back({{id, -1, bytes_[id]}, operand, true}); break;
+      case Op::Load: routine_.loads.push_back({{id, -1, bytes_[id]}, operand}); break;
       case Op::Store: add_store(use(node.in[0]), operand); break;
       case Op::Raise: routine_.raises.emplace_back(id, spread(node.in[2])); break;
       case Op::Sum:
       case Op::Largest:
-        routine_.reductions.push_back(
-            {id, spread(node.in[0]), reducer(target_, node.op, node.type)});
-        break;
+        routine_.reductions.push_back({id, fold_for(target_, node.op, node.type)});
+        [[fallthrough]];
       default: add_step(id, section == Section::Table ? routine_.table : routine_.body);
     }
   }
@@ -108,50 +107,39 @@ class Compiler {
     const auto stores_it = [&](const Routine::Transfer& store) { return store.from.id == value; };
     const bool has_step = std::ranges::count(routine_.body, value, &Step::out) > 0;
     if (!has_step || std::ranges::any_of(routine_.stores, stores_it)) value = copy_of(value);
-    routine_.stores.push_back({{value, -1, bytes_[value]}, operand, false});
+    routine_.stores.push_back({{value, -1, bytes_[value]}, operand});
+  }
+
+  StepFunction lone_step(Id id) const {
+    const Node& node = graph()[id];
+    const Id first = node.in[0];
+    if (is_named(node.op)) return named_step(target_, graph(), node);
+    if (node.op == Op::Bitcast) return resize_step(target_, bytes_[first], bytes_[id]);
+    const Op op = node.op == Op::Sum ? Op::Add : node.op == Op::Largest ? Op::Max : node.op;
+    return primitive_step(target_, op, graph()[first].type, node.type);
   }
 
   void add_step(Id id, std::vector<Step>& steps) {
     const Node& node = graph()[id];
-    const auto [a, b, c] = node.in;
-    if (node.op == Op::Bitcast && bytes_[a] == bytes_[id]) {
-      holder_[id] = holder_[a];
+    if (fused_[id].is_inside) return;
+    if (node.op == Op::Bitcast && bytes_[node.in[0]] == bytes_[id]) {
+      holder_[id] = holder_[node.in[0]];
       return;
     }
-    const bool commutes = node.op == Op::Add || node.op == Op::Mul || node.op == Op::Xor;
-    if (add_pair(id, a, b, c, steps) || (commutes && add_pair(id, b, a, c, steps))) return;
-    const StepFunction run = is_named(node.op) ? named_step(target_, graph(), node)
-                             : node.op == Op::Bitcast
-                                 ? resize_step(target_, bytes_[a], bytes_[id])
-                                 : primitive_step(target_, node.op, graph()[a].type, node.type);
-    steps.push_back({run, id, {use(a), use(b), use(c), kNone}});
-  }
-
-  /// Takes over the step of an operand that nothing else uses, which saves a pass over the tile.
-  bool add_pair(Id id, Id first, Id b, Id c, std::vector<Step>& steps) {
-    const Node& feeder = graph()[first];
-    if (uses_[first] != 1 || is_leaf(feeder.op)) return false;
-    const StepFunction run = paired_step(target_, feeder.op, graph()[feeder.in[0]].type,
-                                         graph()[id].op, graph()[id].type);
-    const auto own = std::ranges::find(steps, first, &Step::out);
-    if (run == nullptr || own == steps.end() || own->in[2] != kNone) return false;
-    const Step pair{run, id, {own->in[0], own->in[1], use(b), use(c)}};
-    steps.erase(own);
-    steps.push_back(pair);
-    return true;
+    Step step{fused_[id].run != nullptr ? fused_[id].run : lone_step(id), id, fused_[id].inputs};
+    for (Id& in : step.in) in = use(in);
+    steps.push_back(std::move(step));
   }
 
   std::vector<int> last_uses() const {
     std::vector<int> last(bytes_.size(), -1);
     for (int k = 0; const Step& step : routine_.body) {
-      for (const Id in : step.in) {
-        if (in != kNone) last[in] = k;
-      }
+      for (const Id in : step.in) last[in] = k;
       ++k;
     }
     for (const Step& step : routine_.table) last[step.out] = kToTheEnd;
     for (const auto& store : routine_.stores) last[store.from.id] = kToTheEnd;
-    for (const auto& reduction : routine_.reductions) last[reduction.values] = kToTheEnd;
+    for (const auto& reduction : routine_.reductions) last[reduction.node] = kToTheEnd;
     for (const auto& raise : routine_.raises) last[raise.second] = kToTheEnd;
     if (routine_.code != kNone) last[routine_.code] = kToTheEnd;
     return last;
@@ -176,28 +164,35 @@ class Compiler {
       load.from.buffer = buffer[load.from.id];
     }
     for (int k = 0; const Step& step : routine_.body) {
-      assign(step.out);
+      if (!is_reduction_lanes(step.out)) assign(step.out);
       for (const Id in : step.in) {
-        const bool is_free = in != kNone && buffer[in] >= 0 && last[in] == k;
+        const bool is_free = buffer[in] >= 0 && last[in] == k;
         if (is_free && std::ranges::count(unused, buffer[in]) == 0) unused.push_back(buffer[in]);
       }
       ++k;
     }
     for (auto& store : routine_.stores) {
       store.from.buffer = buffer[store.from.id];
-      store.direct = is_after_its_inputs(store, last);
+      const std::vector<Step>& body = routine_.body;
+      const auto step = std::ranges::find(body, store.from.id, &Step::out) - body.begin();
+      for (const auto& load : routine_.loads) {
+        if (last[load.from.id] > step) store.read_later.push_back(load.operand);
+      }
     }
   }
 
-  /// An output may be its own input, or any input that is not written itself.
-  bool is_after_its_inputs(const Routine::Transfer& store, const std::vector<int>& last) const {
-    const auto step =
-        std::ranges::find(routine_.body, store.from.id, &Step::out) - routine_.body.begin();
-    return std::ranges::all_of(routine_.loads, [&](const Routine::Transfer& load) {
-      const bool written =
-          std::ranges::count(routine_.stores, load.operand, &Routine::Transfer::operand) > 0;
-      return (written && load.operand != store.operand) || last[load.from.id] <= step;
-    });
+  /// As large as leaves a tile's buffers in L1, which two hardware threads may share.
+  void choose_tile() {
+    constexpr size_t kBytes = 16 << 10;
+    constexpr size_t kSmallest = 256;
+    std::vector<int> widths(routine_.buffers);
+    for (const auto& each : routine_.buffered) {
+      if (each.id < graph().size() && section_of(graph()[each.id]) == Section::Table) continue;
+      widths[each.buffer] = std::max(widths[each.buffer], each.bytes);
+    }
+    const size_t bytes = std::max(std::reduce(widths.begin(), widths.end()), 1);
+    const size_t largest = routine_.reductions.empty() ? kSumChunk : kSumLanes;
+    routine_.tile = std::clamp(std::bit_floor(kBytes / bytes), kSmallest, largest);
   }
 
   Target target_;
@@ -205,7 +200,7 @@ class Compiler {
   // By register or node.
   std::vector<int> bytes_;
   std::vector<Id> holder_;
-  std::vector<int> uses_;
+  std::vector<Fused> fused_;
 };
 
 }  // namespace

@@ -21,17 +21,20 @@ struct Routine {
   struct Transfer {
     Buffered from;
     int operand;
-    /// For a store: its step may write straight into the tensor, since no input is read later.
-    bool direct;
+    /// For a store: the operands that are read after its step. If its tensor is none of theirs,
+    /// the step writes straight into it.
+    std::vector<int> read_later{};
   };
 
   struct Reduction {
+    /// Its register is the lanes, which its step adds to.
     Id node;
-    Id values;
-    Reducer reducer;
+    Fold fold;
   };
 
   Program program;
+  /// The elements that each step takes at a time.
+  size_t tile = 0;
   std::vector<Id> head;
   std::vector<Id> tail;
   /// Whether the head must run again for each chunk of a row.

@@ -4,19 +4,20 @@
 #include <bit>
 #include <cstring>
 #include <numeric>
+#include <optional>
 #include <utility>
 
-#include "lanewise/tensor.h"
+#include "lanewise/kernel.h"
 
 namespace lanewise::cpu {
 namespace {
 
 constexpr size_t kLine = 64;
-// The extra line keeps the buffers from sharing cache sets.
-constexpr size_t kBufferBytes = kTile * 8 + 5 * kLine;
 constexpr size_t kUniformBytes = kBlock * 8;
-constexpr size_t kLanesBytes = size_t{kSumLanes} * 8 + 3 * kLine;
-constexpr size_t kCodes = 256;
+// The odd number of extra lines keeps the buffers from sharing cache sets.
+constexpr size_t kBufferGap = 21 * kLine;
+/// The lanes, and room to set one block of them aside.
+constexpr size_t kLanesBytes = (kSumLanes + kBlock) * 8 + kLine;
 
 struct alignas(kLine) Line {
   std::array<std::byte, kLine> bytes;
@@ -80,6 +81,14 @@ class Cursor {
   std::array<int64_t, kMaxRank> place_;
 };
 
+/// Where `count` elements of a strided row lie, if they follow one another.
+[[gnu::noinline]] std::optional<int64_t> offset_of_run(const Program& program, const uint64_t* row,
+                                                       int operand, int64_t begin, size_t count) {
+  const Cursor cursor(program, row, operand, begin);
+  if (cursor.stride() != 1 || cursor.run() < count) return std::nullopt;
+  return cursor.offset();
+}
+
 /// The tensor may be at any byte address.
 template <bool kToTensor, class T>
 void copy_run(T* tile, std::byte* tensor, int64_t stride, int64_t count) {
@@ -106,14 +115,15 @@ Interpreter::Interpreter(const Routine& routine, const Launch& launch, int64_t c
       program_(routine.program),
       launch_(launch),
       chunk_size_(chunk_size),
-      streams_(streams),
       row_size_(program_.row_words()),
-      arena_(thread_memory<Line>((routine.buffers * kBufferBytes +
+      buffer_bytes_(routine.tile * 8 + kBufferGap),
+      arena_(thread_memory<Line>((routine.buffers * buffer_bytes_ +
                                   routine.reductions.size() * kLanesBytes +
                                   routine.uniforms.size() * kUniformBytes) /
                                      kLine +
                                  1)
                  ->bytes.data()),
+      shares_(thread_memory<Share>(routine.body.size())),
       registers_(thread_memory<Register>(routine.registers)),
       values_(thread_memory<uint64_t>(program_.graph.size() + 1) + 1) {  // kNone can be read
   for (const auto& [id, index, bytes] : routine.buffered) {
@@ -123,13 +133,14 @@ Interpreter::Interpreter(const Routine& routine, const Launch& launch, int64_t c
   for (const auto& uniform : routine.uniforms) {
     registers_[uniform.id] = {std::exchange(next, next + kUniformBytes), 0};
   }
+  share_prefetches(streams);
   if (routine.code != kNone) {
     auto* codes = reinterpret_cast<uint32_t*>(registers_[routine.code].data);
     std::iota(codes, codes + kCodes, 0);
   }
 }
 
-std::byte* Interpreter::buffer(int index) const { return arena_ + index * kBufferBytes; }
+std::byte* Interpreter::buffer(int index) const { return arena_ + index * buffer_bytes_; }
 
 std::byte* Interpreter::lanes(size_t reduction) const {
   return buffer(routine_.buffers) + reduction * kLanesBytes;
@@ -169,24 +180,23 @@ void Interpreter::run_head() {
       std::fill_n(reinterpret_cast<T*>(registers_[uniform.id].data), kBlock, static_cast<T>(bits));
     });
   }
-  for (const Step& step : routine_.table) step.run(step, registers_, kCodes / kBlock);
+  for (const Step& step : routine_.table) step.run(step, registers_, kCodes / kBlock, {arena_, 0});
 }
 
-std::byte* Interpreter::contiguous(int operand, int64_t begin, size_t count) const {
-  const uint64_t address = row_[Program::column_word(operand)];
+inline std::byte* Interpreter::contiguous(int operand, int64_t begin, size_t count) const {
   const int bytes = program_.operands[operand];
-  if ((address & (bytes - 1)) != 0) return nullptr;  // steps need aligned elements
-  std::byte* const tensor = pointer(address);
+  if ((address(operand) & (bytes - 1)) != 0) return nullptr;  // steps need aligned elements
+  std::byte* const tensor = pointer(address(operand));
   if (program_.walk.access[operand] == Access::Dense) return tensor + begin * bytes;
-  const Cursor cursor(program_, row_, operand, begin);
-  return cursor.stride() == 1 && cursor.run() >= count ? tensor + cursor.offset() * bytes : nullptr;
+  const std::optional<int64_t> offset = offset_of_run(program_, row_, operand, begin, count);
+  return offset ? tensor + *offset * bytes : nullptr;
 }
 
 template <bool kToTensor>
 void Interpreter::transfer(int operand, int64_t begin, size_t count, std::byte* tile) const {
   with_size(program_.operands[operand], [&]<class T>(T) {
     constexpr int64_t kBytes = sizeof(T);
-    std::byte* const tensor = pointer(row_[Program::column_word(operand)]);
+    std::byte* const tensor = pointer(address(operand));
     auto* next = reinterpret_cast<T*>(tile);
     if (program_.walk.access[operand] == Access::Dense) {
       return copy_run<kToTensor>(next, tensor + begin * kBytes, 1, count);
@@ -201,24 +211,45 @@ void Interpreter::transfer(int operand, int64_t begin, size_t count, std::byte* 
 }
 
 void Interpreter::run_body(int64_t begin, size_t blocks) {
-  const size_t steps = routine_.body.size();
-  if (!streams_ || steps < 2) {
-    for (const Step& step : routine_.body) step.run(step, registers_, blocks);
-    return;
-  }
-  // Memory would idle while the later steps run, so each asks for a share of the next tile.
-  const size_t share = (kTile / kLine + steps - 1) / steps * kLine;
-  size_t fetched = 0;
+  const Share* share = shares_;
   for (const Step& step : routine_.body) {
-    for (size_t k = 0; fetched < kTile && k < program_.operands.size(); ++k) {
-      if (program_.walk.access[k] != Access::Dense) continue;
-      const size_t bytes = program_.operands[k];
-      const uint64_t from =
-          row_[Program::column_word(static_cast<int>(k))] + (begin + kTile + fetched) * bytes;
-      for (size_t at = 0; at < share * bytes; at += kLine) __builtin_prefetch(pointer(from + at));
-    }
-    fetched += share;
-    step.run(step, registers_, blocks);
+    const uint64_t next = address(share->operand) + begin * share->bytes + share->offset;
+    step.run(step, registers_, blocks, {pointer(next), share->advance});
+    ++share;
+  }
+}
+
+// Each step prefetches a piece of a later tile, so that the requests are spread evenly in time.
+void Interpreter::share_prefetches(bool streams) {
+  constexpr size_t kNearest = 512;
+  std::array<int, 2 * kMaxParameters> dense;
+  size_t count = 0;
+  for (int k = 0; streams && std::cmp_less(k, program_.operands.size()); ++k) {
+    if (program_.walk.access[k] == Access::Dense) dense[count++] = k;
+  }
+  const size_t steps = routine_.body.size();
+  const size_t tile = routine_.tile;
+  std::fill_n(shares_, steps, Share{});
+  for (size_t i = 0; count > 0 && i < steps; ++i) {
+    const int operand = dense[i % count];
+    const size_t bytes = program_.operands[operand];
+    const size_t pieces = (steps - i % count + count - 1) / count;
+    const size_t piece = tile * bytes / pieces;
+    const size_t distance = steps == 1 ? kNearest : std::max(tile, kNearest);
+    shares_[i] = {operand, bytes, distance * bytes + i / count * piece,
+                  (piece * kBlock + tile - 1) / tile};
+  }
+}
+
+// What a last block holds past the elements must not reach a reduction.
+template <bool kBack>
+void Interpreter::set_lanes_aside(size_t count) const {
+  for (size_t k = 0; const auto& reduction : routine_.reductions) {
+    const auto [data, advance] = registers_[reduction.node];
+    const size_t bytes = advance / kBlock;
+    std::byte* const past = data + count * bytes;
+    std::byte* const aside = lanes(k++) + kSumLanes * bytes;
+    std::memcpy(kBack ? past : aside, kBack ? aside : past, (kBlock - count % kBlock) * bytes);
   }
 }
 
@@ -233,21 +264,25 @@ void Interpreter::run_tile(int64_t begin, size_t count) {
     transfer<false>(load.operand, begin, count, data);
   }
   for (const auto& store : routine_.stores) {
-    std::byte* const direct =
-        whole && store.direct ? contiguous(store.operand, begin, count) : nullptr;
+    const auto is_output = [&](int operand) { return address(operand) == address(store.operand); };
+    const bool is_safe = whole && std::ranges::none_of(store.read_later, is_output);
+    std::byte* const direct = is_safe ? contiguous(store.operand, begin, count) : nullptr;
     registers_[store.from.id].data = direct != nullptr ? direct : buffer(store.from.buffer);
   }
   if (routine_.index != kNone) {
     auto* const index = reinterpret_cast<uint32_t*>(registers_[routine_.index].data);
-    std::iota(index, index + kTile, static_cast<uint32_t>(begin));
+    std::iota(index, index + count, static_cast<uint32_t>(begin));
   }
 
+  for (size_t k = 0; const auto& reduction : routine_.reductions) {
+    const size_t bytes = size_of(program_.graph[reduction.node].type);
+    registers_[reduction.node] = {lanes(k++) + begin % kSumLanes * bytes, kBlock * bytes};
+  }
+
+  if (!whole) set_lanes_aside<false>(count);
   run_body(begin, (count + kBlock - 1) / kBlock);
+  if (!whole) set_lanes_aside<true>(count);
 
-  for (size_t k = 0; const auto& [node, values, reducer] : routine_.reductions) {
-    const size_t lane = begin % kSumLanes * size_of(program_.graph[node].type);
-    reducer.accumulate(lanes(k++) + lane, registers_[values].data, count);
-  }
   for (const auto& [node, condition] : routine_.raises) {
     const auto* on = reinterpret_cast<const uint32_t*>(registers_[condition].data);
     if (std::accumulate(on, on + count, 0U, std::bit_or()) == 0) continue;
@@ -269,9 +304,15 @@ void Interpreter::run_elements(int64_t begin, int64_t end) {
   for (size_t k = 0; const auto& reduction : routine_.reductions) {
     std::memset(lanes(k++), 0, used * size_of(program_.graph[reduction.node].type));
   }
-  for (; begin < end; begin += kTile) run_tile(begin, std::min<int64_t>(end - begin, kTile));
+  while (begin < end) {
+    constexpr int64_t kWorthCopying = 256;
+    int64_t count = std::min(end - begin, static_cast<int64_t>(routine_.tile));
+    if (count > kWorthCopying) count -= count % int64_t{kBlock};
+    run_tile(begin, count);
+    begin += count;
+  }
   for (size_t k = 0; const auto& reduction : routine_.reductions) {
-    values_[reduction.node] = reduction.reducer.fold(lanes(k++), used);
+    values_[reduction.node] = reduction.fold(lanes(k++), used);
   }
 }
 

@@ -17,12 +17,24 @@ class Interpreter {
   void run(uint32_t first_chunk, uint32_t end_chunk);
 
  private:
+  /// What a step prefetches, in bytes from the start of an operand's present tile.
+  struct Share {
+    int operand = 0;
+    size_t bytes = 0;
+    size_t offset = 0;
+    size_t advance = 0;
+  };
+
+  uint64_t address(int operand) const { return row_[Program::column_word(operand)]; }
+  void share_prefetches(bool streams);
   std::byte* buffer(int index) const;
   std::byte* lanes(size_t reduction) const;
   void evaluate_all(const std::vector<Id>& nodes);
   void run_head();
   void run_elements(int64_t begin, int64_t end);
   void run_tile(int64_t begin, size_t count);
+  template <bool kBack>
+  void set_lanes_aside(size_t count) const;
   void run_body(int64_t begin, size_t blocks);
   /// Where a tile lies in a tensor, or null if it is not contiguous.
   std::byte* contiguous(int operand, int64_t begin, size_t count) const;
@@ -33,9 +45,10 @@ class Interpreter {
   const Program& program_;
   const Launch& launch_;
   int64_t chunk_size_;
-  bool streams_;
   size_t row_size_;
+  size_t buffer_bytes_;
   std::byte* arena_;
+  Share* shares_;
   Register* registers_;
   uint64_t* values_;
 

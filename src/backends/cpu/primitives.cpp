@@ -10,78 +10,16 @@ HWY_BEFORE_NAMESPACE();
 namespace lanewise::cpu::HWY_NAMESPACE {
 namespace {
 
+// clang-format off
 #include "backends/cpu/simd-inl.h"
-
-using Predicate = uint32_t;
-
-Predicate predicate(bool on) { return on ? ~0U : 0U; }
-[[maybe_unused]] Simd<Predicate> predicate(SimdMask<Predicate> on) {
-  return hn::VecFromMask(hn::ScalableTag<Predicate>(), on.raw);
-}
-
-template <class T>
-T choose(Predicate on, T a, T b) {
-  return on != 0 ? a : b;
-}
-template <class T>
-Simd<T> choose(Simd<Predicate> on, Simd<T> a, Simd<T> b) {
-  return select(SimdMask<Predicate>{hn::MaskFromVec(on.raw)}, a, b);
-}
-
-/// A primitive, on vectors or on single values.
-template <Op kOp>
-struct Primitive {
-  template <class V>
-  static V apply(V a) {
-    using std::abs, std::sqrt;
-    if constexpr (kOp == Op::Sqrt) return sqrt(a);
-    if constexpr (kOp == Op::Neg) return -a;
-    if constexpr (kOp == Op::Abs) return abs(a);
-    if constexpr (kOp == Op::Not) return ~a;
-    if constexpr (kOp == Op::Convert) return a;
-  }
-
-  template <class V>
-  static auto apply(V a, V b) {
-    using std::max, std::min;
-    if constexpr (kOp == Op::Add) return a + b;
-    if constexpr (kOp == Op::Sub) return a - b;
-    if constexpr (kOp == Op::Mul) return a * b;
-    if constexpr (kOp == Op::Div) return a / b;
-    if constexpr (kOp == Op::Min) return min(a, b);
-    if constexpr (kOp == Op::Max) return max(a, b);
-    if constexpr (kOp == Op::And) return a & b;
-    if constexpr (kOp == Op::Or) return a | b;
-    if constexpr (kOp == Op::Xor) return a ^ b;
-    if constexpr (kOp == Op::Shl) return a << b;
-    if constexpr (kOp == Op::Shr) return a >> b;
-    if constexpr (kOp == Op::Eq) return predicate(a == b);
-    if constexpr (kOp == Op::Ne) return predicate(a != b);
-    if constexpr (kOp == Op::Lt) return predicate(a < b);
-    if constexpr (kOp == Op::Le) return predicate(a <= b);
-  }
-
-  template <class First, class V>
-  static V apply(First a, V b, V c) {
-    using std::fma;
-    if constexpr (kOp == Op::Fma) return fma(a, b, c);
-    if constexpr (kOp == Op::Select) return choose(a, b, c);
-  }
-};
+#include "backends/cpu/primitive-inl.h"
+// clang-format on
 
 /// A block's lanes past the end of a tensor hold stale values, which must not trap.
 struct IntegerDivision {
   template <class T>
   static T apply(T a, T b) {
     return b == 0 || (std::is_signed_v<T> && b == T(-1)) ? 0 : a / b;
-  }
-};
-
-template <Op kFirst, Op kSecond>
-struct Pair {
-  template <class V, class... Rest>
-  static auto apply(V a, V b, Rest... rest) {
-    return Primitive<kSecond>::apply(Primitive<kFirst>::apply(a, b), rest...);
   }
 };
 
@@ -140,37 +78,62 @@ StepFunction typed_step(Op op) {
   }
 }
 
-template <class Entry>
-void lookup(const Step& step, const Register* registers, size_t blocks) {
-  const auto* table = reinterpret_cast<const Entry*>(registers[step.in[0]].data);
-  const auto* codes = reinterpret_cast<const uint8_t*>(registers[step.in[1]].data);
-  auto* out = reinterpret_cast<Entry*>(registers[step.out].data);
-  if constexpr (kHasSimd && sizeof(Entry) == 1) {
-    // Each shuffle serves the 16 codes that share their high bits, and gives 0 for the others.
-    const hn::CappedTag<uint8_t, kBlock> tag;
-    for (size_t i = 0; i < blocks * kBlock; i += hn::Lanes(tag)) {
-      auto code = hn::LoadU(tag, codes + i);
-      auto found = hn::Zero(tag);
-      HWY_UNROLL(16)
-      for (int first = 0; first < 256; first += 16) {
-        const auto index = hn::And(hn::SaturatedAdd(code, hn::Set(tag, 0x70)), hn::Set(tag, 0x8F));
-        found = hn::Or(found, hn::TableLookupBytesOr0(hn::LoadDup128(tag, table + first), index));
-        code = hn::Sub(code, hn::Set(tag, 16));
-      }
-      hn::StoreU(found, tag, out + i);
-    }
+using Bytes = hn::CappedTag<uint8_t, kBlock>;
+
+/// A shuffle serves 16 entries, and the codes' high bits choose among the shuffles.
+template <int kEntries>
+hn::Vec<Bytes> look_up(const uint8_t* table, hn::Vec<Bytes> codes) {
+  const Bytes tag;
+  if constexpr (kEntries == 16) {
+    return hn::TableLookupBytes(hn::LoadDup128(tag, table), hn::And(codes, hn::Set(tag, 15)));
   } else {
-    HWY_UNROLL(8)
-    for (size_t i = 0; i < blocks * kBlock; ++i) out[i] = table[codes[i]];
+    return hn::IfThenElse(hn::TestBit(codes, hn::Set(tag, kEntries / 2)),
+                          look_up<kEntries / 2>(table + kEntries / 2, codes),
+                          look_up<kEntries / 2>(table, codes));
   }
 }
 
-template <Op kOp, class T>
-void accumulate(void* lanes, const void* values, size_t count) {
-  auto* HWY_RESTRICT into = static_cast<T*>(lanes);
-  const auto* HWY_RESTRICT from = static_cast<const T*>(values);
+/// Many tables only bound their codes, which takes two instructions rather than forty.
+template <class Code>
+bool bound_instead(const uint8_t* table, const uint8_t* codes, uint8_t* out, size_t count) {
+  const hn::Rebind<Code, Bytes> tag;
+  const auto end = [&](Code code) HWY_ATTR {
+    return hn::Set(tag, static_cast<Code>(table[static_cast<uint8_t>(code)]));
+  };
+  const auto low = end(std::numeric_limits<Code>::min());
+  const auto high = end(std::numeric_limits<Code>::max());
+  const auto bounded = [&](hn::Vec<Bytes> x) HWY_ATTR {
+    return hn::BitCast(Bytes(), hn::Min(hn::Max(hn::BitCast(tag, x), low), high));
+  };
+  auto code = hn::Iota(Bytes(), 0);
+  for (size_t i = 0; i < kCodes; i += hn::Lanes(tag)) {
+    if (!hn::AllTrue(Bytes(), hn::Eq(bounded(code), hn::LoadU(Bytes(), table + i)))) return false;
+    code = hn::Add(code, hn::Set(Bytes(), hn::Lanes(tag)));
+  }
   HWY_UNROLL(4)
-  for (size_t i = 0; i < count; ++i) into[i] = Primitive<kOp>::apply(into[i], from[i]);
+  for (size_t i = 0; i < count; i += hn::Lanes(tag)) {
+    hn::StoreU(bounded(hn::LoadU(Bytes(), codes + i)), Bytes(), out + i);
+  }
+  return true;
+}
+
+template <class Entry>
+HWY_FLATTEN void lookup(const Step& step, const Register* registers, size_t blocks,
+                        Register /*ahead*/) {
+  const auto* table = reinterpret_cast<const Entry*>(registers[step.in[0]].data);
+  const auto* codes = reinterpret_cast<const uint8_t*>(registers[step.in[1]].data);
+  auto* out = reinterpret_cast<Entry*>(registers[step.out].data);
+  const size_t count = blocks * kBlock;
+  if constexpr (kHasSimd && sizeof(Entry) == 1) {
+    if (bound_instead<int8_t>(table, codes, out, count)) return;
+    if (bound_instead<uint8_t>(table, codes, out, count)) return;
+    for (size_t i = 0; i < count; i += hn::Lanes(Bytes())) {
+      hn::StoreU(look_up<kCodes>(table, hn::LoadU(Bytes(), codes + i)), Bytes(), out + i);
+    }
+  } else {
+    HWY_UNROLL(8)
+    for (size_t i = 0; i < count; ++i) out[i] = table[codes[i]];
+  }
 }
 
 template <Op kOp, class T>
@@ -193,9 +156,6 @@ uint64_t fold(void* lanes, size_t count) {
   return to_bits(*level);
 }
 
-template <Op kOp, class T>
-constexpr Reducer kReducer{accumulate<kOp, T>, fold<kOp, T>};
-
 template <class Visitor>
 StepFunction with_size(int bytes, Visitor visit) {
   if (bytes > 2) return bytes == 8 ? visit(uint64_t{}) : visit(uint32_t{});
@@ -214,28 +174,6 @@ StepFunction find_primitive(Op op, DType from, DType to) {
   });
 }
 
-StepFunction find_pair(Op first, DType from, Op second, DType to) {
-  using F = float;
-  using U = uint32_t;
-  if (from == DType::Float32 && first == Op::Mul && second == Op::Add) {
-    return best_step<Pair<Op::Mul, Op::Add>, F, F, F, F>();
-  }
-  if (from == DType::Float32 && first == Op::Mul && second == Op::Mul) {
-    return best_step<Pair<Op::Mul, Op::Mul>, F, F, F, F>();
-  }
-  if (from == DType::UInt32 && first == Op::Shr && second == Op::Xor) {
-    return best_step<Pair<Op::Shr, Op::Xor>, U, U, U, U>();
-  }
-  if (second != Op::Select || size_of(to) != 4) return nullptr;
-  if (from == DType::Float32 && first == Op::Lt) {
-    return best_step<Pair<Op::Lt, Op::Select>, U, F, F, U, U>();
-  }
-  if (from == DType::UInt32 && first == Op::Ne) {
-    return best_step<Pair<Op::Ne, Op::Select>, U, U, U, U, U>();
-  }
-  return nullptr;
-}
-
 StepFunction find_resize(int from_bytes, int to_bytes) {
   return with_size(from_bytes, [&]<class From>(From) HWY_ATTR {
     return with_size(to_bytes, []<class To>(To) HWY_ATTR -> StepFunction {
@@ -248,11 +186,11 @@ StepFunction find_resize(int from_bytes, int to_bytes) {
   });
 }
 
-Reducer find_reducer(Op op, DType type) {
+Fold find_fold(Op op, DType type) {
   const bool wide = size_of(type) == 8;
-  if (op != Op::Sum) return wide ? kReducer<Op::Max, uint64_t> : kReducer<Op::Max, uint32_t>;
-  if (!is_float(type)) return kReducer<Op::Add, uint64_t>;
-  return wide ? kReducer<Op::Add, double> : kReducer<Op::Add, float>;
+  if (op != Op::Sum) return wide ? fold<Op::Max, uint64_t> : fold<Op::Max, uint32_t>;
+  if (!is_float(type)) return fold<Op::Add, uint64_t>;
+  return wide ? fold<Op::Add, double> : fold<Op::Add, float>;
 }
 
 }  // namespace lanewise::cpu::HWY_NAMESPACE
@@ -265,16 +203,12 @@ StepFunction primitive_step(Target target, Op op, DType from, DType to) {
   return LANEWISE_ON_TARGET(target, find_primitive)(op, from, to);
 }
 
-StepFunction paired_step(Target target, Op first, DType from, Op second, DType to) {
-  return LANEWISE_ON_TARGET(target, find_pair)(first, from, second, to);
-}
-
 StepFunction resize_step(Target target, int from_bytes, int to_bytes) {
   return LANEWISE_ON_TARGET(target, find_resize)(from_bytes, to_bytes);
 }
 
-Reducer reducer(Target target, Op op, DType type) {
-  return LANEWISE_ON_TARGET(target, find_reducer)(op, type);
+Fold fold_for(Target target, Op op, DType type) {
+  return LANEWISE_ON_TARGET(target, find_fold)(op, type);
 }
 
 }  // namespace lanewise::cpu

@@ -53,7 +53,7 @@ uint64_t effort_of(const Program& program, const Launch& launch) {
 
 void run(const Launch& launch) {
   constexpr uint64_t kEffortPerThread = 1 << 15;
-  constexpr uint64_t kLargerThanCache = 1 << 19;
+  constexpr uint64_t kLargerThanCache = 1 << 16;
   constexpr uint32_t kLongestTurn = 32;
   const Routine& routine = static_cast<const Compiled*>(launch.executable)->routine();
   const uint64_t effort = effort_of(routine.program, launch);

@@ -62,9 +62,27 @@ struct Simd {
     return !(b < a);
   }
   friend HWY_ATTR Simd select(Mask on, Simd a, Simd b) {
-    return hn::IfThenElse(hn::RebindMask(Tag(), on.raw), a.raw, b.raw);
+    const auto mask = hn::RebindMask(Tag(), on.raw);
+    // AVX2 blends integers by the byte, which GCC does not simplify as it does and, or and not.
+    if constexpr (HWY_TARGET == HWY_AVX2 && !kIsFloat) {
+      return hn::IfVecThenElse(hn::VecFromMask(Tag(), mask), a.raw, b.raw);
+    }
+    return hn::IfThenElse(mask, a.raw, b.raw);
   }
 };
+
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+// x86's minimum and maximum give their second operand unless the first is beyond it.
+template <class T>
+Simd<T> no_less_than(Simd<T> x, std::type_identity_t<Simd<T>> low) {
+  return max(low, x);
+}
+
+template <class T>
+Simd<T> no_more_than(Simd<T> x, std::type_identity_t<Simd<T>> high) {
+  return min(high, x);
+}
+#endif
 
 template <class To, class From>
 Simd<To> bit_cast(Simd<From> x) {
@@ -75,6 +93,11 @@ template <class To, class From>
 Simd<To> convert(Simd<From> x) {
   if constexpr (Simd<To>::kIsFloat == Simd<From>::kIsFloat) {
     return bit_cast<To>(x);
+#if HWY_TARGET == HWY_AVX2
+  } else if constexpr (std::is_same_v<To, int32_t>) {
+    // Highway would correct the values out of range, which no caller has.
+    return hn::Vec256<int32_t>{_mm256_cvttps_epi32(x.raw.raw)};
+#endif
   } else {
     return hn::ConvertTo(hn::ScalableTag<To>(), x.raw);
   }
@@ -105,13 +128,37 @@ void store(Simd<Held<Stored>> x, Stored* to) {
   }
 }
 
+template <class Stored, class Vector, size_t kCount>
+void store_block(const std::array<Vector, kCount>& vectors, Stored* to) {
+#if HWY_TARGET == HWY_AVX2
+  // Highway narrows one vector at a time, which takes two or three shuffles for each.
+  if constexpr (sizeof(Stored) < 4) {
+    const __m256i low = _mm256_packus_epi32(vectors[0].raw, vectors[1].raw);
+    const __m256i high = _mm256_packus_epi32(vectors[2].raw, vectors[3].raw);
+    auto* const out = reinterpret_cast<__m256i*>(to);
+    if constexpr (sizeof(Stored) == 2) {
+      _mm256_storeu_si256(out, _mm256_permute4x64_epi64(low, 0xD8));
+      return _mm256_storeu_si256(out + 1, _mm256_permute4x64_epi64(high, 0xD8));
+    }
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    return _mm256_storeu_si256(out,
+                               _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+  }
+#endif
+  HWY_UNROLL(16)
+  for (size_t k = 0; k < kCount; ++k) store<Stored>(vectors[k], to + k * (kBlock / kCount));
+}
+
 /// Calls `block(out, in...)` with pointers to each block of a step's registers.
 template <class Out, class... In, class Block, size_t... K>
-HWY_INLINE void for_blocks(const Step& step, const Register* registers, size_t blocks, Block block,
-                           std::index_sequence<K...> /*operands*/) {
+HWY_INLINE void for_blocks(const Step& step, const Register* registers, size_t blocks,
+                           Register ahead, Block block, std::index_sequence<K...> /*operands*/) {
   std::array<Register, sizeof...(In)> in{registers[step.in[K]]...};
   auto* out = reinterpret_cast<Out*>(registers[step.out].data);
   for (; blocks > 0; --blocks, out += kBlock) {
+    __builtin_prefetch(ahead.data);
+    __builtin_prefetch(ahead.data + ahead.advance / 2);
+    ahead.data += ahead.advance;
     block(out, reinterpret_cast<const In*>(in[K].data)...);
     ((in[K].data += in[K].advance), ...);
   }
@@ -119,23 +166,28 @@ HWY_INLINE void for_blocks(const Step& step, const Register* registers, size_t b
 
 /// The step that applies `Lanes::apply` to vectors.
 template <class Lanes, class Out, class... In>
-HWY_FLATTEN void simd_step(const Step& step, const Register* registers, size_t blocks) {
-  const auto block = [](Out* out, const In*... in) HWY_ATTR {
-    HWY_UNROLL(4)
-    for (size_t i = 0; i < kBlock; i += Simd<Held<Out>>::kLanes) {
-      store<Out>(Lanes::apply(load(in + i)...), out + i);
-    }
+HWY_FLATTEN void simd_step(const Step& step, const Register* registers, size_t blocks,
+                           Register ahead) {
+  const auto block = [](Out* out, const In*... in) HWY_ATTR HWY_FLATTEN {
+    // Storing last leaves the compiler free to interleave the vectors' long chains of latency.
+    constexpr size_t kLanes = Simd<Held<Out>>::kLanes;
+    std::array<hn::Vec<hn::ScalableTag<Held<Out>>>, kBlock / kLanes> results;
+    HWY_UNROLL(16)
+    for (size_t i = 0; i < kBlock; i += kLanes)
+      results[i / kLanes] = Lanes::apply(load(in + i)...).raw;
+    store_block(results, out);
   };
-  for_blocks<Out, In...>(step, registers, blocks, block, std::index_sequence_for<In...>());
+  for_blocks<Out, In...>(step, registers, blocks, ahead, block, std::index_sequence_for<In...>());
 }
 
 /// The same on single values, for mixed widths and the portable target. The compiler vectorizes it.
 template <class Lanes, class Out, class... In>
-HWY_FLATTEN void plain_step(const Step& step, const Register* registers, size_t blocks) {
+HWY_FLATTEN void plain_step(const Step& step, const Register* registers, size_t blocks,
+                            Register ahead) {
   const auto block = [](Out* out, const In*... in) HWY_ATTR {
     std::array<Out, kBlock> results;  // `out` may be one of the inputs
     for (size_t i = 0; i < kBlock; ++i) results[i] = static_cast<Out>(Lanes::apply(in[i]...));
     std::copy(results.begin(), results.end(), out);
   };
-  for_blocks<Out, In...>(step, registers, blocks, block, std::index_sequence_for<In...>());
+  for_blocks<Out, In...>(step, registers, blocks, ahead, block, std::index_sequence_for<In...>());
 }

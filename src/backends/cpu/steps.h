@@ -1,9 +1,9 @@
 // The CPU interprets a graph over tiles that stay in L1. A step computes one node for one tile.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "graph/graph.h"
 
@@ -11,7 +11,7 @@ namespace lanewise::cpu {
 
 /// Steps take whole blocks of elements, so none needs a loop for what is left over.
 inline constexpr size_t kBlock = 32;
-inline constexpr size_t kTile = 512;
+inline constexpr size_t kCodes = 256;
 
 /// A node's values for a tile. A predicate is 32 bits, all set or all clear.
 struct Register {
@@ -20,20 +20,37 @@ struct Register {
   size_t advance;
 };
 
+constexpr int bytes_of(DType type) { return type == DType::Bool ? 4 : size_of(type); }
+
 struct Step;
-using StepFunction = void (*)(const Step& step, const Register* registers, size_t blocks);
+/// With each block a step prefetches two lines of `ahead`, so that memory works while it computes.
+using StepFunction = void (*)(const Step& step, const Register* registers, size_t blocks,
+                              Register ahead);
 
 struct Step {
   StepFunction run;
   Id out;
-  std::array<Id, 4> in;
+  std::vector<Id> in;
 };
 
-struct Reducer {
-  /// lanes[i] takes in values[i].
-  void (*accumulate)(void* lanes, const void* values, size_t count);
-  /// Combines a power of two of lanes, neighbours first.
-  uint64_t (*fold)(void* lanes, size_t count);
+/// Combines a power of two of a reduction's lanes, neighbours first.
+using Fold = uint64_t (*)(void* lanes, size_t count);
+
+/// A node of a pattern.
+struct Term {
+  Op op;
+  /// Of the first operand.
+  DType type;
+  uint64_t imm;
+  /// A term without operands stands for any value.
+  int operands;
+};
+
+/// A small tree of 32-bit nodes that runs as one step, and so stays in the CPU's registers.
+struct Fusion {
+  /// Each is followed by its operands.
+  std::vector<Term> terms;
+  StepFunction run;
 };
 
 enum class Target : uint8_t { Avx512, Avx2, Neon, Portable };
@@ -48,11 +65,11 @@ constexpr bool is_float16_nearest(const CastSpec& spec) {
 }
 
 StepFunction primitive_step(Target target, Op op, DType from, DType to);
-/// Two primitives in one pass, or null: `first` feeds `second`, whose other operands follow its.
-StepFunction paired_step(Target target, Op first, DType from, Op second, DType to);
+/// The larger ones come first.
+std::vector<Fusion> fusions(Target target);
 /// Copies elements, zero-extending or truncating each to another size.
 StepFunction resize_step(Target target, int from_bytes, int to_bytes);
-Reducer reducer(Target target, Op op, DType type);
+Fold fold_for(Target target, Op op, DType type);
 /// These two give null for what must be expanded into primitives.
 StepFunction function_step(Target target, const Node& call);
 StepFunction cast_step(Target target, const CastSpec& spec);
