@@ -27,7 +27,8 @@ def main() -> None:
         loss = torch.nn.functional.mse_loss(model(x), y)
         grads = torch.autograd.grad(loss, params)
         lr = 0.02 * (1 - step / steps) ** 2
-        lion(params, grads, moments, lr=lr, beta1=0.9, beta2=0.99, out=(params, moments))
+        with torch.no_grad():
+            lion(params, grads, moments, lr=lr, beta1=0.9, beta2=0.99, out=(params, moments))
 
     print(f"loss {loss.item():.2e}, from {y.var().item():.2e}")
     assert loss < 1e-3 * y.var()
