@@ -21,7 +21,7 @@ find_library(HIGHWAY_LIBRARY hwy REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS
   src/core/*.cpp src/graph/*.cpp src/codegen/*.cpp src/plan/*.cpp src/ops/*.cpp src/verify/*.cpp
-  src/catalogue/*.cpp
+  src/catalogue/*.cpp src/bench/*.cpp
   src/backends/*.cpp src/backends/cpu/*.cpp src/backends/cuda/*.cpp)
 add_library(lanewise SHARED ${sources})
 add_library(lanewise::lanewise ALIAS lanewise)

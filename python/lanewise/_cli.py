@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lanewise import _core, _emit, _verify
+from lanewise import _bench, _core, _emit, _verify
 
 
 def _devices(_: argparse.Namespace) -> int:
@@ -19,6 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     devices = commands.add_parser("devices", help="list each device, and why a back end has none")
     devices.set_defaults(run=_devices)
+    _bench.add_command(commands)
     _emit.add_command(commands)
     _verify.add_commands(commands)
     return parser

@@ -68,6 +68,7 @@ NB_MODULE(_core, module) {
   bind_tensor(module);
   bind_value(module);
   bind_kernel(module);
+  bind_bench(module);
   bind_cast(module);
   bind_emit(module);
   bind_quantized(module);
