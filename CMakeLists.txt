@@ -22,7 +22,8 @@ find_library(HIGHWAY_LIBRARY hwy REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS
   src/core/*.cpp src/graph/*.cpp src/codegen/*.cpp src/plan/*.cpp src/ops/*.cpp src/verify/*.cpp
   src/catalogue/*.cpp src/bench/*.cpp
-  src/backends/*.cpp src/backends/cpu/*.cpp src/backends/cuda/*.cpp)
+  src/backends/*.cpp src/backends/cpu/*.cpp src/backends/cuda/*.cpp
+  src/backends/cuda_hip/*.cpp src/backends/hip/*.cpp)
 add_library(lanewise SHARED ${sources})
 add_library(lanewise::lanewise ALIAS lanewise)
 target_compile_features(lanewise PUBLIC cxx_std_20)
@@ -45,7 +46,9 @@ endif()
 
 if(LANEWISE_TESTS)
   enable_testing()
+  include(tests/variant.cmake)
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/hip)
   add_subdirectory(examples/cpp)
   add_subdirectory(examples/cuda)
 endif()

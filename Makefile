@@ -25,6 +25,11 @@ BIN := $(abspath $(VENV))/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CXX_FILES = $(shell find bench examples include python src tests -name '*.cpp' -o -name '*.h')
 
+# AMD's runtime and compiler are tested without a GPU. ROCM may name an installed copy.
+ifeq ($(shell uname -sm; command -v micromamba >/dev/null && echo found),Linux x86_64 found)
+ROCM ?= $(abspath $(VENV))/rocm
+endif
+
 empty :=
 comma := ,
 with_commas = $(subst $(empty) $(empty),$(comma),$(strip $1))
@@ -60,7 +65,9 @@ demo: module
 	  $(if $(STEPS),--steps '$(STEPS)') $(if $(DEVICE),--device '$(DEVICE)')
 
 LANEWISE_TEST_DEVICES ?= $(call with_commas,$(TEST_DEVICES))
-test: test-environment $(BIN)/lanewise
+test: export LANEWISE_BUILD := $(abspath $(BUILD))
+test: export LANEWISE_TEST_ROCM := $(ROCM)
+test: test-environment $(BIN)/lanewise $(ROCM)
 	cmake --build $(BUILD) -j $(JOBS)
 	$(BIN)/lanewise devices
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
@@ -95,6 +102,9 @@ test-environment: environment
 
 linters: $(BIN)/pip
 	$(call pip_install,$(PIP_LINT))
+
+$(abspath $(VENV))/rocm:
+	micromamba create --yes --quiet --prefix $@ --channel conda-forge hip-runtime-amd=6.3.3
 
 $(BIN)/pip:
 	$(call apt_install,$(APT_BUILD))

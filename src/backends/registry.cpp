@@ -4,10 +4,10 @@
 
 namespace lanewise {
 
-extern const Backend kCpuBackend, kCudaBackend;
+extern const Backend kCpuBackend, kCudaBackend, kHipBackend;
 
 std::span<const Backend* const> backends() {
-  static constexpr std::array all{&kCpuBackend, &kCudaBackend};
+  static constexpr std::array all{&kCpuBackend, &kCudaBackend, &kHipBackend};
   return all;
 }
 

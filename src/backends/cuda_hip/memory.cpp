@@ -1,34 +1,32 @@
-#include "backends/cuda/memory.h"
+#include "backends/cuda_hip/memory.h"
 
 #include <algorithm>
 #include <bit>
 #include <memory>
 #include <utility>
 
-namespace lanewise::cuda {
+namespace lanewise::cuda_hip {
 
 Address CallMemory::for_stream(Handle stream, size_t bytes) {
   constexpr size_t kMaxStreams = 256;
-  const Driver& api = driver();
-  uint64_t id = 0;
-  check(api.stream_id(stream, &id), "identifying the stream");
+  const uint64_t id = driver_.identify(stream);
   if (const auto known = by_stream_.find(id);
       known != by_stream_.end() && known->second.bytes >= bytes) {
     return known->second.address;
   }
   // Nothing tells us that a stream has been destroyed, so now and then all start afresh.
   if (by_stream_.size() >= kMaxStreams) {
-    check(api.synchronize_context(), "waiting for the device");
-    for (const auto& [other, block] : std::exchange(by_stream_, {})) api.free(block.address);
+    driver_.check(driver_.synchronize_device(), "waiting for the device");
+    for (const auto& [other, block] : std::exchange(by_stream_, {})) driver_.free(block.address);
   }
   Block larger{0, bytes};
-  check(has_memory_pools_ ? api.allocate_async(&larger.address, bytes, stream)
-                          : api.allocate(&larger.address, bytes),
-        "allocating scratch memory");
+  driver_.check(has_memory_pools_ ? driver_.allocate_async(&larger.address, bytes, stream)
+                                  : driver_.allocate(&larger.address, bytes),
+                "allocating scratch memory");
   const Address old = std::exchange(by_stream_[id], larger).address;
   if (old != 0)
-    check(has_memory_pools_ ? api.free_async(old, stream) : api.free(old),
-          "freeing scratch memory");
+    driver_.check(has_memory_pools_ ? driver_.free_async(old, stream) : driver_.free(old),
+                  "freeing scratch memory");
   return larger.address;
 }
 
@@ -46,7 +44,7 @@ Address CallMemory::for_graph(Handle graph, size_t bytes) {
     }
   }
   if (loan->block.address == 0) {
-    check(driver().allocate(&loan->block.address, bytes), "allocating a graph's table");
+    driver_.check(driver_.allocate(&loan->block.address, bytes), "allocating a graph's table");
     graph_bytes_ += bytes;
   }
   const auto give_back = [](void* pointer) {
@@ -54,13 +52,8 @@ Address CallMemory::for_graph(Handle graph, size_t bytes) {
     const std::scoped_lock lock(ended->lender->returned_mutex_);
     ended->lender->returned_.emplace(ended->block.bytes, ended->block.address);
   };
-  constexpr unsigned kNoDestructorSync = 1;
-  constexpr unsigned kMove = 1;
-  Handle object = nullptr;
-  check(driver().create_user_object(&object, loan.get(), give_back, 1, kNoDestructorSync),
-        "lending a table to a graph");
-  const Address address = loan.release()->block.address;
-  check(driver().give_to_graph(graph, object, 1, kMove), "lending a table to a graph");
+  const Address address = loan->block.address;
+  driver_.after_graph(graph, loan.release(), give_back);
   return address;
 }
 
@@ -69,24 +62,23 @@ std::span<uint64_t> CallMemory::stage(size_t words) {
   constexpr size_t kMaxAhead = 64;
   constexpr size_t kLeastWords = 512;
   constexpr unsigned kNoTiming = 2;
-  const Driver& api = driver();
   const size_t capacity = std::bit_ceil(std::max(words, kLeastWords));
   const auto oldest = std::ranges::find(staging_, capacity, &Staging::capacity);
   Staging next{nullptr, capacity, nullptr};
-  if (oldest != staging_.end() && api.query_event(oldest->uploaded) == 0) {
+  if (oldest != staging_.end() && driver_.has_happened(oldest->uploaded)) {
     next = *oldest;
   } else if (std::cmp_greater_equal(std::ranges::count(staging_, capacity, &Staging::capacity),
                                     kMaxAhead)) {
-    check(api.wait_for_event(oldest->uploaded), "waiting for an earlier call");
+    driver_.check(driver_.wait_for_event(oldest->uploaded), "waiting for an earlier call");
     next = *oldest;
   }
   if (next.words != nullptr) {
     staging_.erase(oldest);
   } else {
-    check(
-        api.allocate_pinned(reinterpret_cast<void**>(&next.words), capacity * sizeof(uint64_t), 0),
-        "allocating pinned memory");
-    check(api.create_event(&next.uploaded, kNoTiming), "creating an event");
+    driver_.check(driver_.allocate_pinned(reinterpret_cast<void**>(&next.words),
+                                          capacity * sizeof(uint64_t), 0),
+                  "allocating pinned memory");
+    driver_.check(driver_.create_event(&next.uploaded, kNoTiming), "creating an event");
   }
   staging_.push_back(next);
   return {next.words, words};
@@ -94,14 +86,15 @@ std::span<uint64_t> CallMemory::stage(size_t words) {
 
 void CallMemory::upload(Address to, size_t words, Handle stream, bool for_graph) {
   constexpr unsigned kNonBlocking = 1;
-  const Driver& api = driver();
   if (for_graph && side_stream_ == nullptr)
-    check(api.create_stream(&side_stream_, kNonBlocking), "creating a stream");
+    driver_.check(driver_.create_stream(&side_stream_, kNonBlocking), "creating a stream");
   const Staging& staged = staging_.back();
-  check(api.upload(to, staged.words, words * sizeof(uint64_t), for_graph ? side_stream_ : stream),
-        "uploading a table");
-  check(for_graph ? api.synchronize(side_stream_) : api.record_event(staged.uploaded, stream),
-        "uploading a table");
+  driver_.check(
+      driver_.upload(to, staged.words, words * sizeof(uint64_t), for_graph ? side_stream_ : stream),
+      "uploading a table");
+  driver_.check(
+      for_graph ? driver_.synchronize(side_stream_) : driver_.record_event(staged.uploaded, stream),
+      "uploading a table");
 }
 
 size_t CallMemory::device_bytes() const {
@@ -110,4 +103,4 @@ size_t CallMemory::device_bytes() const {
   return bytes;
 }
 
-}  // namespace lanewise::cuda
+}  // namespace lanewise::cuda_hip

@@ -7,31 +7,37 @@
 #include <mutex>
 #include <span>
 
-#include "backends/cuda/api.h"
+#include "backends/cuda_hip/api.h"
 
-namespace lanewise::cuda {
+namespace lanewise::cuda_hip {
 
 /// Lets this thread allocate and load code while a graph is being captured.
 class RelaxedCapture {
  public:
-  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
-  ~RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  explicit RelaxedCapture(const Driver& driver) : driver_(driver) {
+    driver_.exchange_capture_mode(&mode_);
+  }
+  ~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
   RelaxedCapture(const RelaxedCapture&) = delete;
   RelaxedCapture& operator=(const RelaxedCapture&) = delete;
 
  private:
+  const Driver& driver_;
   int mode_ = 2;
 };
 
-/// Every function needs the device's context to be current, and one caller at a time.
+/// Every function needs the device to be current, and one caller at a time.
 class CallMemory {
  public:
-  explicit CallMemory(bool has_memory_pools) : has_memory_pools_(has_memory_pools) {}
+  explicit CallMemory(const Driver& driver) : driver_(driver) {}
+
+  /// Lets scratch grow without waiting for the device.
+  void use_pools() { has_memory_pools_ = true; }
 
   /// A stream's own memory. The stream's order keeps one call from overwriting an earlier one's.
   Address for_stream(Handle stream, size_t bytes);
 
-  /// Memory that stays a captured graph's until the graph is destroyed.
+  /// Memory that stays a captured graph's for as long as the graph lives.
   Address for_graph(Handle graph, size_t bytes);
 
   /// Pinned memory that no earlier upload still reads. It is valid until `upload`.
@@ -53,7 +59,8 @@ class CallMemory {
     Handle uploaded;
   };
 
-  bool has_memory_pools_;
+  const Driver& driver_;
+  bool has_memory_pools_ = false;
   std::map<uint64_t, Block> by_stream_;
   /// The longest unused comes first.
   std::deque<Staging> staging_;
@@ -64,4 +71,4 @@ class CallMemory {
   std::multimap<size_t, Address> returned_;
 };
 
-}  // namespace lanewise::cuda
+}  // namespace lanewise::cuda_hip

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "codegen/dialect.h"
+
+namespace lanewise::hip {
+
+/// One for every processor: the printer's kernels do not depend on the width of a wavefront.
+Dialect dialect();
+
+}  // namespace lanewise::hip
