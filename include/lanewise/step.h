@@ -14,8 +14,47 @@ namespace lanewise {
 /// the new value of each state, in that order. State that is absent stays absent.
 struct Rule {
   Kernel kernel;
-  /// How many of the scalars are state, such as a step count.
+  /// How many of the scalars are state, such as a step count. One that is passed as a number is
+  /// the caller's to advance.
   size_t scalar_states = 0;
+
+  /// A rule that needs the norms of whole tensors, as LAMB does, takes two passes. Its kernel
+  /// leaves the parameter as it is, and returns this many more values after the state.
+  size_t norms = 0;
+  /// The second pass. It takes the kernel's arguments, now with the new state, and then each of
+  /// those values' 2-norms over its tensor. It returns the new parameter.
+  decltype(Definition::body) finish{};
+};
+
+/// How parameters and state of 16 bits are kept.
+struct Precision {
+  /// For new state. By default the parameter's, but float32 for float16 and with `master_weights`.
+  std::optional<DType> state_dtype{};
+  /// NearestEven or Stochastic, for the parameters and the state.
+  Rounding rounding = Rounding::NearestEven;
+  uint64_t seed = 0;
+  /// Updates a float32 value of each 16-bit parameter.
+  bool master_weights = false;
+};
+
+/// State that a Precision adds to a rule's, with gaps for the parameters that need none.
+struct PrecisionState {
+  /// float32, for float16 parameters.
+  Tensors master{};
+  /// int16, for bfloat16 parameters: the master's bits, less those of the parameter.
+  Tensors master_remainder{};
+  /// 0-d. Stochastic rounding counts here if the rule has no scalar state named "step".
+  Tensors step{};
+};
+
+/// For parameters that are split among processes.
+struct Shards {
+  /// Adds up a small tensor over the processes, in place and in the stream's order.
+  std::function<void(const Tensor&)> all_reduce{};
+  /// 0-d, for each parameter: 1 / sqrt(n) if n of those processes hold the same elements.
+  Tensors weights{};
+  /// 0-d int64, for each parameter: its first element's index in the whole, for the noise.
+  Tensors offsets{};
 };
 
 struct StepOptions {
@@ -34,6 +73,9 @@ struct StepOptions {
   std::span<const size_t> groups{};
   Stream stream{};
   Host* host = nullptr;
+  Precision precision{};
+  PrecisionState precision_state{};
+  Shards shards{};
 };
 
 /// Runs a rule in three phases that never wait for the device: it reads the gradients for their
@@ -49,12 +91,18 @@ class FusedStep {
  private:
   /// False if there is no gradient.
   bool measure(const Argument& grads, const StepOptions& options, Host& host);
+  void add_norm_arguments(const Tensors& params, Host& host);
 
   Kernel measure_;
   Kernel update_;
+  std::optional<Kernel> finish_;
   Plan measure_plan_;
   Plan update_plan_;
+  Plan finish_plan_;
   Tensor sums_;
+  /// The sums of squares behind a rule's norms, and a view of them for each norm.
+  Tensor norm_sums_;
+  std::vector<Tensor> norm_lists_;
   std::vector<Argument> arguments_;
 };
 

@@ -161,6 +161,7 @@ class Kernel:
         self, name: str, tensors: Sequence[str], scalars: Sequence[str], defaults: dict[str, Any]
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _rule(self, scalar_states: int) -> Rule: ...
 
 # emit.cpp
 
@@ -264,8 +265,7 @@ class Rule:
     @property
     def scalar_states(self) -> list[str]: ...
 
-def adam_rule() -> Rule: ...
-def adamw_rule() -> Rule: ...
+def built_in_rules() -> dict[str, tuple[Rule, dict[str, float]]]: ...
 
 @final
 class Lists:
@@ -287,6 +287,10 @@ class Stepper:
         found_inf: _Array | None,
         grad_norm: _Array | None,
         skipped: _Array | None,
+        stochastic: bool = False,
+        seed: int = 0,
+        master_weights: bool = False,
+        shards: object = None,
     ) -> None: ...
 
 # verify.cpp

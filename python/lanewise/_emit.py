@@ -32,19 +32,48 @@ class _Operation:
     arguments: Mapping[str, Any] = field(default_factory=lambda: {"x": _Operand()})
 
 
-def _step(rule: _core.Rule, decoupled: bool, params: _core.Tensor, amsgrad: bool) -> None:
+def _step(
+    rule: _core.Rule,
+    params: _core.Tensor,
+    amsgrad: bool,
+    centered: bool,
+    rounding: str,
+    master_weights: bool,
+    **hyperparameters: Any,
+) -> None:
     """One step with a scaler and clipping, so that every phase shows."""
 
-    def scalar() -> _core.Tensor:
-        return _core.empty(())
+    def scalar(used: bool = True) -> _core.Tensor | None:
+        return _core.empty(()) if used else None
 
-    state = "float32" if params.dtype == "float16" else params.dtype
-    grads = _core.empty(params.shape, params.dtype)
-    mean, square, largest = (_core.empty(params.shape, state) for _ in range(3))
-    lists = [params], [grads], [mean], [square], [largest if amsgrad else None], [scalar()]
-    hyperparameters = [(each,) for each in (1e-3, 0.9, 0.999, 1e-8, 0.01, decoupled, False)]
+    def tensor(dtype: str, used: bool = True) -> _core.Tensor | None:
+        return _core.empty(params.shape, dtype) if used else None
+
+    if rounding not in ("nearest_even", "stochastic"):
+        raise ValueError(f"emit: rounding is {rounding!r}, but must be nearest_even or stochastic")
+    dtype, stochastic = params.dtype, rounding == "stochastic"
+    widens = dtype == "float16" or (dtype == "bfloat16" and master_weights)
+    used = {
+        "max_exp_avg_sq": amsgrad,
+        "grad_avg": centered,
+        "momentum_buffer": bool(hyperparameters.get("momentum")),
+        "momentum_started": bool(hyperparameters.get("dampening")),
+    }
+    row = [
+        params,
+        tensor(dtype),
+        *(tensor("float32" if widens else dtype, used.get(k, True)) for k in rule.tensor_states),
+        *(scalar(used.get(key, True)) for key in rule.scalar_states),
+        tensor("float32", master_weights and dtype == "float16"),
+        tensor("int16", master_weights and dtype == "bfloat16"),
+        scalar(stochastic and "step" not in rule.scalar_states),
+    ]
     _core.Stepper(rule).run(
-        _core.Lists(lists, [1]), hyperparameters, 1.0, scalar(), None, scalar(), scalar()
+        _core.Lists([[each] for each in row], [1]),
+        [(each,) for each in hyperparameters.values()],
+        *(1.0, scalar(), None, scalar(), scalar()),
+        stochastic=stochastic,
+        master_weights=master_weights,
     )
 
 
@@ -89,9 +118,10 @@ def builtins() -> dict[str, _Operation]:
     table = {name: _Operation(getattr(lanewise, name), samples[name]) for name in samples}
     codes = {"codes": _Operand("int8"), "scale": 0.1, "zero_point": 0}
     table["dequantize"] = _Operation(_dequantize, codes)
-    for name, rule in ("adam", _core.adam_rule()), ("adamw", _core.adamw_rule()):
-        step = functools.partial(_step, rule, name == "adamw")
-        table[name] = _Operation(step, {"params": x, "amsgrad": False})
+    options = dict.fromkeys(["amsgrad", "centered", "master_weights"], False)
+    for name, (rule, defaults) in _core.built_in_rules().items():
+        arguments = {"params": x, "rounding": "nearest_even", **options, **defaults}
+        table[name] = _Operation(functools.partial(_step, rule), arguments)
     return table
 
 

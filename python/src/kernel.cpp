@@ -6,6 +6,7 @@
 
 #include "caller.h"
 #include "core/text.h"
+#include "lanewise/step.h"
 #include "module.h"
 #include "operands.h"
 #include "tracing.h"
@@ -94,6 +95,19 @@ class PythonKernel {
     nb::list values;
     for (const nb::handle argument : arguments) values.append(for_body(to_value(argument)));
     return nb::find(this).attr("_run_body")(values);
+  }
+
+  /// The kernel as an optimizer's rule, which must not outlive it.
+  Rule rule(size_t scalar_states) const {
+    Definition definition = kernel_.definition();
+    definition.body = [this](std::span<const Value> values) {
+      try {
+        return trace(values);
+      } catch (const BodyTypeError& error) {
+        std::rethrow_exception(error.original);
+      }
+    };
+    return {Kernel(std::move(definition)), scalar_states};
   }
 
  private:
@@ -237,6 +251,7 @@ void bind_kernel(nb::module_& module) {
   nb::class_<PythonKernel>(module, "Kernel")
       .def(nb::init<const std::string&, Names, Names, const nb::dict&>(), "name"_a, "tensors"_a,
            "scalars"_a, "defaults"_a)
+      .def("_rule", &PythonKernel::rule, "scalar_states"_a, nb::keep_alive<0, 1>())
       .def("__call__", &PythonKernel::call);
 }
 

@@ -90,6 +90,9 @@ void Walk::find_gradients() {
 }
 
 void Walk::find_state(size_t first, size_t end, const nb::tuple& keys, Py_ssize_t& cursor) {
+  const std::span names(PySequence_Fast_ITEMS(keys.ptr()), keys.size());
+  if (states_.size() < names.size()) states_.resize(names.size());
+  if (std::ranges::all_of(names, [](PyObject* name) { return name == Py_None; })) return;
   std::vector<PyObject*> dicts;
   dicts.reserve(end - first);
   for (size_t i = first; i < end; ++i) {
@@ -98,8 +101,6 @@ void Walk::find_state(size_t first, size_t end, const nb::tuple& keys, Py_ssize_
     if (lists_[0][i] != nullptr && own == nullptr) not_plain();
     dicts.push_back(lists_[0][i] == nullptr ? nullptr : own);
   }
-  const std::span names(PySequence_Fast_ITEMS(keys.ptr()), keys.size());
-  if (states_.size() < names.size()) states_.resize(names.size());
   for (size_t k = 0; k < names.size(); ++k) {
     if (names[k] != Py_None) states_[k].resize(params_.size());
   }
@@ -114,7 +115,7 @@ void Walk::find_state(size_t first, size_t end, const nb::tuple& keys, Py_ssize_
     for (size_t k = 0; dicts[i] != nullptr && k < names.size(); ++k) {
       if (names[k] == Py_None) continue;
       states_[k][first + i] = PyDict_GetItem(dicts[i], names[k]);
-      if (states_[k][first + i] == nullptr) not_plain();
+      if (states_[k][first + i] == nullptr && k + kPrecisionLists < names.size()) not_plain();
     }
   }
 }

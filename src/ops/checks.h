@@ -5,10 +5,12 @@
 
 namespace lanewise {
 
+constexpr bool is_trainable(DType dtype) { return is_float(dtype) && size_of(dtype) >= 2; }
+
 /// Refuses anything but a tensor of float16, bfloat16, float32 or float64.
 inline void expect_trainable(Value x) {
   const bool is_tensor = x.present() && x.strength() != Value::Strength::Number;
-  if (!is_tensor || !is_float(x.dtype()) || size_of(x.dtype()) < 2) {
+  if (!is_tensor || !is_trainable(x.dtype())) {
     refuse_dtype(x, "must be a tensor of float16, bfloat16, float32 or float64");
   }
 }
@@ -16,7 +18,5 @@ inline void expect_trainable(Value x) {
 inline void require_not_negative(Value x) {
   require((x >= 0) & isfinite(x), x, "must be finite and not negative");
 }
-
-inline void require_decay_rate(Value x) { require((x >= 0) & (x < 1), x, "must be in [0, 1)"); }
 
 }  // namespace lanewise

@@ -39,14 +39,6 @@ Value norm_of(Value x, Value order, Value per_tensor, Value ord, Value largest) 
   }
 }
 
-/// The elements of a 1-d tensor, as a list of scalars.
-Tensors elements_of(const Tensor& vector) {
-  const auto fetch = [](const void* list, size_t index) {
-    return element(*static_cast<const Tensor*>(list), index);
-  };
-  return {&vector, fetch, static_cast<size_t>(vector.size()), true};
-}
-
 Results norm_by(const Kernel& kernel, Tensors tensors, double ord, bool per_tensor,
                 const Options& options) {
   if (!(ord > 0)) {

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "core/shape.h"
 #include "lanewise/value.h"
 
 namespace lanewise {
@@ -19,5 +20,13 @@ Value root_of(const SquareSums& sums);
 inline Value all_finite(const SquareSums& sums) { return isfinite(sums[0] + sums[1] + sums[2]); }
 
 inline Value clip_factor(Value max_norm, Value norm) { return min(max_norm / (norm + 1e-6), 1); }
+
+/// The elements of a 1-d tensor, as a list of scalars.
+inline Tensors elements_of(const Tensor& vector) {
+  const auto fetch = [](const void* list, size_t index) {
+    return element(*static_cast<const Tensor*>(list), index);
+  };
+  return {&vector, fetch, static_cast<size_t>(vector.size()), true};
+}
 
 }  // namespace lanewise

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <vector>
 
 #include "lanewise/lanewise.h"
@@ -213,6 +214,45 @@ TEST_P(Engine, AStepWithoutGradientsIsNoOverflow) {
   }
   EXPECT_EQ(read(optimizer.step_skipped()), Floats{0});
   EXPECT_EQ(read(scaler.scale()), Floats{2});
+}
+
+// The expected values are PyTorch's, in float64, for p = 1 and the gradients 0.5, -2 and -1.
+TEST_P(Engine, EachOptimizerStartsItsStateAndTakesItsOptions) {
+  const auto after = [](auto optimizer) {
+    for (const float grad : {0.5F, -2.0F, -1.0F}) optimizer.step(put({grad}));
+    return read(optimizer.params()[0])[0];
+  };
+  EXPECT_NEAR(after(lw::SGD({put({1})}, {.lr = 0.1, .momentum = 0.9, .dampening = 0.5})), 1.1045000,
+              1e-6);
+  EXPECT_NEAR(after(lw::ASGD({put({1})}, {.lr = 0.1, .lambd = 0.2})), 1.1842953, 1e-6);
+  EXPECT_NEAR(after(lw::Adagrad({put({1})}, {.lr = 0.1, .initial_accumulator_value = 2})),
+              1.0838057, 1e-6);
+  EXPECT_NEAR(after(lw::RMSprop({put({1})}, {.momentum = 0.5, .centered = true})), 1.0141674, 1e-6);
+  EXPECT_NEAR(after(lw::Adadelta({put({1})}, {.eps = 0.01})), 1.3875316, 1e-6);
+  EXPECT_NEAR(after(lw::Rprop({put({1})}, {.lr = 0.1})), 0.9500000, 1e-6);
+  EXPECT_NEAR(after(lw::Adamax({put({1})}, {.lr = 0.1})), 0.9850219, 1e-6);
+  EXPECT_NEAR(after(lw::NAdam({put({1})}, {.lr = 0.1})), 1.0484352, 1e-6);
+  EXPECT_NEAR(after(lw::RAdam({put({1})}, {.lr = 0.1})), 1.1199553, 1e-6);
+  // These two move by lr, and by lr times the parameter: down, up and up.
+  EXPECT_NEAR(after(lw::Lion({put({1})}, {.lr = 0.1})), 1.1, 1e-6);
+  EXPECT_NEAR(after(lw::LAMB({put({1})}, {.lr = 0.1})), 0.9 * 1.1 * 1.1, 1e-6);
+}
+
+TEST_P(Engine, BFloat16KeepsSmallUpdatesWithAPrecision) {
+  const auto mean_after = [](const lw::Precision& precision) {
+    const lw::Tensor param = lw::cast(put(Floats(1000, 1)), lw::DType::BFloat16);
+    const lw::Tensor grad = put(Floats(1000, 1));
+    lw::SGD optimizer({param}, {}, precision);
+    for (int step = 0; step < 100; ++step) optimizer.step(grad);
+    EXPECT_EQ(optimizer.state("master_remainder")[0].view().present(), precision.master_weights);
+    const Floats values = read(lw::cast(param, lw::DType::Float32));
+    return std::accumulate(values.begin(), values.end(), 0.0) / 1000;
+  };
+  EXPECT_EQ(mean_after({}), 1);
+  EXPECT_NEAR(mean_after({.rounding = lw::Rounding::Stochastic}), 0.9, 0.003);
+  EXPECT_EQ(mean_after({.master_weights = true}), 0.8984375);
+  EXPECT_EQ(refusal([&] { mean_after({.rounding = lw::Rounding::Up}); }),
+            "sgd: rounding is up, but must be nearest_even or stochastic");
 }
 
 }  // namespace

@@ -61,6 +61,18 @@ def test_every_operation_compiles(name, nvrtc):
     compile_for_both(nvrtc, lambda target: _emit.sources(name, "cuda", target))
 
 
+@pytest.mark.parametrize("name", lw._core.built_in_rules())
+def test_only_float64_parameters_need_float64(name):
+    def uses_float64(dtype, **settings):
+        sources = _emit.sources(name, "cuda", "", dtype, **settings)
+        return any("f64" in source.partition("__global__")[2] for source in sources)
+
+    assert uses_float64("float64")
+    assert not uses_float64("float32")
+    assert not uses_float64("bfloat16", rounding="stochastic")
+    assert not uses_float64("float16", master_weights=True)
+
+
 @lw.kernel
 def reductions(x, *, flag):
     lw.raise_if(x < 0, flag)
@@ -141,7 +153,7 @@ def test_a_users_kernel_is_found_in_the_current_folder(capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("jelu --backend cuda", "one of abs, adam, adamw, "),
+        ("jelu --backend cuda", "one of abs, adadelta, "),
         ("gelu --backend abacus", "one of cpu, cuda"),
         ("gelu --backend cuda --dtype float31", "float31"),
         ("gelu --backend cuda --target volta", "like sm_75"),

@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_same_bits
 
 from lanewise import _core
+from support import assert_same_bits
 
 FLOAT8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 NARROW = ["float16", "bfloat16", *FLOAT8]

@@ -11,18 +11,14 @@ import torch
 
 import lanewise.torch as lt
 from lanewise.torch._support import warn_of_fallback
+from torch_support import SHAPES, random
 
-SHAPES = [(), (0,), (7,), (3, 5), (9001,)]
 OPTIONS = [
     {},
     {"lr": 0.03, "betas": (0.5, 0.9), "eps": 1e-3, "weight_decay": 0.2},
     {"betas": (0.0, 0.0), "weight_decay": 0},
     {"lr": 0.01, "betas": (0.8, 0.5), "amsgrad": True, "maximize": True, "weight_decay": 0.1},
 ]
-
-
-def random(shape, seed, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 
 
 class Twins:

@@ -1,18 +1,10 @@
 """Saving and loading an optimizer."""
 
-import io
-
 import pytest
 import torch
 
 import lanewise.torch as lt
-
-
-def through_a_file(checkpoint):
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
+from torch_support import assert_identical, snapshot, through_a_file
 
 
 def train(optimizer, steps):
@@ -79,14 +71,62 @@ def test_loading_replaces_the_state_of_a_running_optimizer(torch_device):
     assert torch.equal(train(optimizer, range(2, 5)), expected)
 
 
-def test_state_of_another_shape_is_refused_when_loaded():
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"exp_avg": torch.zeros(5)}, r"\['exp_avg'\] has shape \(5,\), but its parameter has"),
+        ({"exp_avg": 0.0}, r"\['exp_avg'\] is a float, but must be a tensor"),
+        ({"exp_avg": torch.zeros(6).int()}, r"\['exp_avg'\] has dtype torch.int32"),
+        ({"exp_avg": torch.zeros(6).cfloat()}, r"\['exp_avg'\] has dtype torch.complex64"),
+        ({"exp_avg_sq": None}, " lacks 'exp_avg_sq'"),
+        ({"step": torch.zeros(2)}, r"\['step'\] has shape \(2,\), but must have one element"),
+        ({"step": "3"}, r"\['step'\] is a str, but must be a number"),
+        ({"mu_product": torch.ones(())}, r"\['mu_product'\] is state that this optimizer cannot"),
+        ({"master": torch.ones(6)}, r"\['master'\] is state that this optimizer cannot use"),
+    ],
+)
+def test_state_that_does_not_fit_is_refused_and_nothing_changes(changes, message):
+    optimizer = lt.Adam([torch.ones(6)], lr=0.5)
+    train(optimizer, [0])
+    checkpoint = through_a_file(optimizer.state_dict())
+    checkpoint["state"][0].update(changes)
+    checkpoint["param_groups"][0]["lr"] = 7
+    train(optimizer, [1])
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"Adam.load_state_dict: state\[0\]" + message):
+        optimizer.load_state_dict(checkpoint)
+    assert_identical(snapshot(optimizer), before)
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_another_optimizers_groups_are_refused():
     optimizer = lt.Adam([torch.ones(6)])
     param = train(optimizer, [0])
-    checkpoint = through_a_file(optimizer.state_dict())
-    checkpoint["state"][0]["exp_avg"] = torch.zeros(5)
-    with pytest.raises(ValueError, match=r"state\[0\]\['exp_avg'\] has shape \(5,\), but its"):
-        optimizer.load_state_dict(checkpoint)
-    assert optimizer.state[param]["exp_avg"].shape == (6,)
+    with pytest.raises(ValueError, match=r"load_state_dict: param_groups\[0\] lacks 'betas'"):
+        optimizer.load_state_dict(torch.optim.SGD([torch.ones(6)]).state_dict())
+    train(optimizer, [1])
+    assert optimizer.state[param]["step"] == 2
+
+
+def test_other_code_can_declare_state_of_its_own():
+    optimizer = lt.Adam([torch.ones(6)])
+    param = train(optimizer, [0])
+    optimizer.state[param]["history"] = [1, 2]
+    optimizer.other_state_keys = ["history"]
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert optimizer.state[param]["history"] == [1, 2]
+
+
+def test_fused_adam_takes_a_step_count_from_the_group():
+    first = lt.FusedAdam([torch.ones(6)], lr=0.1)
+    second = lt.FusedAdam([train(first, range(3)).clone()])
+    checkpoint = through_a_file(first.state_dict())
+    [group] = checkpoint["param_groups"]
+    keys = "params", "lr", "bias_correction", "betas", "eps", "weight_decay"
+    step = int(checkpoint["state"][0].pop("step"))
+    checkpoint["param_groups"] = [{"step": step, **{key: group[key] for key in keys}}]
+    second.load_state_dict(checkpoint)
+    assert torch.equal(train(second, [3]), train(first, [3]))
 
 
 def test_the_users_load_hooks_see_the_state():

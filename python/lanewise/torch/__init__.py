@@ -1,20 +1,63 @@
 """Drop-in replacements for PyTorch's optimizers, loss scaler and gradient clipping."""
 
-from lanewise.torch._adam import Adam, AdamW
 from lanewise.torch._clip import (
     clip_grad_norm_,
     clip_grad_value_,
     clip_grads_with_norm_,
     get_total_norm,
 )
+from lanewise.torch._kernel_optimizer import KernelOptimizer
+from lanewise.torch._multi_tensor import (
+    MultiTensorApply,
+    multi_tensor_adam,
+    multi_tensor_applier,
+    multi_tensor_axpby,
+    multi_tensor_l2norm,
+    multi_tensor_scale,
+)
+from lanewise.torch._optimizers import (
+    ASGD,
+    LAMB,
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    FusedAdam,
+    Lion,
+    NAdam,
+    RAdam,
+    RMSprop,
+    Rprop,
+)
 from lanewise.torch._scaler import GradScaler
 
 __all__ = [
+    "ASGD",
+    "LAMB",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
+    "FusedAdam",
     "GradScaler",
+    "KernelOptimizer",
+    "Lion",
+    "MultiTensorApply",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
     "get_total_norm",
+    "multi_tensor_adam",
+    "multi_tensor_applier",
+    "multi_tensor_axpby",
+    "multi_tensor_l2norm",
+    "multi_tensor_scale",
 ]

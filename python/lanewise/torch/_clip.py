@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
 
 from lanewise import _core
+from lanewise.torch._sharding import Ranks, whole
 from lanewise.torch._support import by_device, warn_of_fallback, why_unsupported
 
 Tensors = torch.Tensor | Iterable[torch.Tensor]
@@ -26,6 +28,20 @@ def _falls_back(operation: str, reason: str | None) -> bool:
     return reason is not None
 
 
+def _norm(tensors: list[torch.Tensor], order: float) -> torch.Tensor:
+    norms: list[torch.Tensor] = [_core.norm(part, order) for part in by_device(tensors).values()]
+    return norms[0] if len(norms) == 1 else _norm([n.to(norms[0].device) for n in norms], order)
+
+
+def _sharded_norm(tensors: list[torch.Tensor], order: float, ranks: Ranks) -> torch.Tensor:
+    """A tensor that n ranks hold counts 1 / n on each."""
+    parts = defaultdict(list)
+    for tensor, copies in zip(tensors, ranks.copies, strict=True):
+        parts[copies].append(tensor)
+    norms = [_norm(part, order) * copies ** (-1 / order) for copies, part in parts.items()]
+    return _norm([ranks.gather(_norm(norms, order))], order)
+
+
 def get_total_norm(
     tensors: Tensors,
     norm_type: float = 2.0,
@@ -42,16 +58,14 @@ def get_total_norm(
 
     if order != 2:  # only the 2-norm of a complex tensor is that of its pairs of reals
         tensors = [t.detach().abs() if t.is_complex() else t for t in tensors]
-    norms: list[torch.Tensor] = [_core.norm(part, order) for part in by_device(tensors).values()]
-    total = norms[0]
-    if len(norms) > 1:
-        total = _core.norm([norm.to(total.device) for norm in norms], order)
+    ranks = Ranks.of(tensors)
+    total = _norm(tensors, order) if ranks is None else _sharded_norm(tensors, order, ranks)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
             f"The total norm of order {order} for gradients from `parameters` is non-finite, so "
             "it cannot be clipped. To scale by it anyway, set `error_if_nonfinite=False`"
         )
-    return total
+    return total if ranks is None else ranks.replicated(total)
 
 
 def clip_grads_with_norm_(
@@ -59,12 +73,12 @@ def clip_grads_with_norm_(
 ) -> None:
     """Multiplies the gradients by min(1, max_norm / (total_norm + 1e-6))."""
     parameters = _listed(parameters)
-    grads = _gradients(parameters)
-    if _falls_back("clip_grads_with_norm_", why_unsupported([*grads, total_norm])):
+    grads, norm = _gradients(parameters), whole(total_norm)
+    if _falls_back("clip_grads_with_norm_", why_unsupported([*grads, norm])):
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
         return
     for device, part in by_device(grads).items():
-        _core.clip_grads_with_norm_(part, float(max_norm), total_norm.to(device))
+        _core.clip_grads_with_norm_(part, float(max_norm), norm.to(device))
 
 
 def clip_grad_norm_(

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from lanewise import _core
-from lanewise.torch import _checkpoint
+from lanewise.torch import _checkpoint, _state
 from lanewise.torch._clip import clip_grads_with_norm_, get_total_norm
+from lanewise.torch._sharding import Shards, is_distributed, local, placed_like, whole
 from lanewise.torch._support import as_real, warn_of_fallback, why_unsupported
 from lanewise.torch._unscale import unscale_gradients
 
 Group = dict[str, Any]
+Gradients = dict[torch.Tensor, torch.Tensor]
 
 
 def number(value: float | torch.Tensor) -> float | torch.Tensor:
@@ -29,10 +34,27 @@ class FusedOptimizer(torch.optim.Optimizer):
     """Runs a rule as the fused step. It comes before PyTorch's own class among the bases."""
 
     _rule: ClassVar[_core.Rule]
+    #: The rule's state in its order, and that of it which a checkpoint may lack.
+    _state_names: ClassVar[tuple[str, ...]]
+    _optional_state: ClassVar[tuple[str, ...]] = ()
     # Kept out of param_groups, where a distributed checkpoint would insist on them.
-    _options: ClassVar[tuple[str, ...]] = ("max_grad_norm",)
+    _options: ClassVar[tuple[str, ...]] = (
+        "max_grad_norm",
+        "state_dtype",
+        "rounding",
+        "seed",
+        "master_weights",
+        "other_state_keys",
+    )
 
     max_grad_norm: float | None = None
+    state_dtype: torch.dtype | None = None
+    rounding = "nearest_even"
+    seed = 0
+    master_weights = False
+    #: State that other code keeps in this optimizer, which a checkpoint may therefore hold.
+    other_state_keys: Sequence[str] = ()
+
     #: Set for one step by a scaler: the loss scale, and a flag that skips the step.
     grad_scale: torch.Tensor | None  # no default: PyTorch's scaler multiplies by what it finds
     found_inf: torch.Tensor | float | None = None
@@ -43,20 +65,58 @@ class FusedOptimizer(torch.optim.Optimizer):
     _plain_stepper: _core.Stepper | None = None
     _steppers: dict[torch.device, _core.Stepper] | None = None
     _outcome: tuple[torch.Tensor, torch.Tensor] | None = None
+    _shards: dict[torch.device, Shards] | None = None
 
-    def _hyperparameters(self, group: Group) -> tuple[Any, ...]:
+    def __init__(
+        self,
+        params: ParamsT,
+        *args: Any,
+        max_grad_norm: float | None = None,
+        state_dtype: torch.dtype | str | None = None,
+        rounding: str | None = None,
+        seed: int = 0,
+        master_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        name = type(self).__name__
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"{name}: max_grad_norm is {max_grad_norm}, but must be positive")
+        if rounding not in (None, "nearest_even", "stochastic"):
+            raise ValueError(
+                f"{name}: rounding is {rounding!r}, but must be 'nearest_even' or 'stochastic'"
+            )
+        if not hasattr(seed, "__index__"):
+            raise TypeError(f"{name}: seed is {seed!r}, but must be an integer")
+        self.max_grad_norm = max_grad_norm
+        self.state_dtype = _state.parse_state_dtype(name, state_dtype)
+        self.rounding, self.seed = rounding or "nearest_even", operator.index(seed)
+        self.master_weights = bool(master_weights)
+
+        # Not all of PyTorch's classes have these three, but all of ours take them.
+        fused, own = kwargs.get("fused"), inspect.signature(super().__init__).parameters
+        for flag in {"foreach", "fused", "capturable"} - own.keys():
+            kwargs.pop(flag, None)
+        super().__init__(params, *args, **kwargs)
+        if fused:
+            self._step_supports_amp_scaling = True
+
+    def _hyperparameters(self, group: Group) -> list[Any]:
         """The rule's scalars after its state."""
         raise NotImplementedError
 
     def _state_keys(self, group: Group) -> tuple[str | None, ...]:
         """The rule's state in its order, with None for what this group does not use."""
-        raise NotImplementedError
+        return self._state_names
 
-    def _set_max_grad_norm(self, max_grad_norm: float | None) -> None:
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            name = type(self).__name__
-            raise ValueError(f"{name}: max_grad_norm is {max_grad_norm}, but must be positive")
-        self.max_grad_norm = max_grad_norm
+    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        """The first value of the state that does not start at zero, given the state so far."""
+        return {}
+
+    def _all_keys(self, group: Group) -> tuple[str | None, ...]:
+        """The rule's state, and then what low precision adds."""
+        masters = ("master", "master_remainder") if self.master_weights else (None, None)
+        counts = self.rounding == "stochastic" and "step" not in self._state_names
+        return *self._state_keys(group), *masters, "step" if counts else None
 
     @property
     def _scale(self) -> torch.Tensor | None:
@@ -94,7 +154,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As PyTorch's, but state keeps its dtype, and state that does not fit is refused."""
-        with _checkpoint.exact_state(self, self._rule):
+        with _checkpoint.exact_state(self):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -116,9 +176,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         return known
 
-    def _run(self, stepper: _core.Stepper, tensors: Any, *step_inputs: Any) -> None:
+    def _run(
+        self, stepper: _core.Stepper, tensors: Any, *step_inputs: Any, shards: Shards | None = None
+    ) -> None:
         by_group = [self._hyperparameters(group) for group in self.param_groups]
-        stepper.run(tensors, list(zip(*by_group, strict=True)), *step_inputs)
+        precision = self.rounding == "stochastic", self.seed % 2**64, self.master_weights
+        inputs: tuple[Any, ...] = *step_inputs, *precision, shards
+        stepper.run(tensors, list(zip(*by_group, strict=True)), *inputs)
         self.had_gradients = True
 
     def _step(self) -> None:
@@ -131,7 +195,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         stepper, groups = self._plain_stepper, self.param_groups
         if stepper is None or any(group.get("differentiable") for group in groups):
             return False
-        tensors = _core.Walk([(g["params"], self._state_keys(g)) for g in groups], self.state)
+        tensors = _core.Walk([(g["params"], self._all_keys(g)) for g in groups], self.state)
         try:
             inputs = self.max_grad_norm, self._scale, self.found_inf, *(self._outcome or ())
             self._run(stepper, tensors, *inputs)
@@ -141,57 +205,73 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _step_in_general(self) -> None:
         self._plain_stepper = None
-        params = [param for param in self._parameters() if param.grad is not None]
-        grads = [grad for param in params if (grad := param.grad) is not None]
+        grads = {
+            p: placed_like(grad, p) for p in self._parameters() if (grad := p.grad) is not None
+        }
+        params = list(grads)
         grad_norm, skipped = self._place_outcome(params or self._parameters())
         if not params:
             self.had_gradients = False
             grad_norm.zero_()
             skipped.zero_()
             return
-        reason = why_unsupported(params + grads)
+        reason = why_unsupported([*params, *grads.values()])
         if any(group.get("differentiable") for group in self.param_groups):
             reason = "the step is to be differentiable"
         if reason is not None:
-            warn_of_fallback(type(self).__name__, reason)
-            self._step_with_pytorch()
+            self._step_with_pytorch(reason)
             return
 
-        self._make_state()
+        for group in self.param_groups:
+            self._make_state(group, [param for param in group["params"] if param in grads])
         devices = list(dict.fromkeys(param.device for param in params))
         if len(devices) > 1:
             self._step_across(devices, grads)
-            return
-        scale, found_inf = (_on(devices[0], x) for x in (self._scale, self.found_inf))
-        stepper, tensors = self._load(devices[0])
-        self._run(stepper, tensors, self.max_grad_norm, scale, found_inf, grad_norm, skipped)
-        if not any(param.is_complex() for param in params):
-            self._plain_stepper = stepper
+        else:
+            scale, found_inf = (_on(devices[0], x) for x in (self._scale, self.found_inf))
+            inputs = self.max_grad_norm, scale, found_inf, grad_norm, skipped
+            stepper = self._step_on(devices[0], grads, *inputs)
+            if not any(param.is_complex() or is_distributed(param) for param in params):
+                self._plain_stepper = stepper
+        torch.autograd.graph.increment_version(list(filter(is_distributed, params)))
 
-    def _step_across(self, devices: list[torch.device], grads: list[torch.Tensor]) -> None:
+    def _step_across(self, devices: list[torch.device], grads: Gradients) -> None:
         """The devices share one norm and one decision. The clip factor rides in the scale."""
         grad_norm, skipped = self.grad_norm, self.step_skipped
         scale = _on(skipped.device, self._scale)
         skip = torch.as_tensor(self.found_inf if self.found_inf is not None else 0).to(skipped) != 0
         if scale is not None or self.max_grad_norm is not None:
             scale = torch.ones_like(skipped) if scale is None else scale
-            grad_norm.copy_(get_total_norm(grads) / scale)
+            grad_norm.copy_(whole(get_total_norm(grads.values())) / scale)
             skip = skip | ~grad_norm.isfinite()
             if self.max_grad_norm is not None:
                 scale = scale / (self.max_grad_norm / (grad_norm + 1e-6)).clamp(max=1)
         for device in devices:
-            self._run(*self._load(device), None, _on(device, scale), skip.to(device), None, None)
+            self._step_on(device, grads, None, _on(device, scale), skip.to(device), None, None)
         skipped.copy_(skip)
 
-    def _step_with_pytorch(self) -> None:
+    def _step_with_pytorch(self, reason: str) -> None:
         """Unscales, clips and steps one after another. This does write to the gradients."""
+        name = type(self).__name__
+        step: Any = super().step.__func__  # type: ignore[attr-defined]
+        if step.__qualname__ == "Optimizer.step":
+            raise RuntimeError(
+                f"{name}: {reason}, and PyTorch has no such optimizer to run instead"
+            )
+        if self.state_dtype or self.master_weights or self.rounding == "stochastic":
+            raise RuntimeError(
+                f"{name}: {reason}, and PyTorch's own code has no state_dtype, master_weights or "
+                "stochastic rounding"
+            )
+        warn_of_fallback(name, reason)
         self.had_gradients = True
         flags = [] if self.found_inf is None else [self.found_inf]
         if self._scale is not None:
             flags += unscale_gradients(self, self._scale.reciprocal(), True).values()
         if self.max_grad_norm is not None:
             grads = [grad for param in self._parameters() if (grad := param.grad) is not None]
-            norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
+            values = [g.coalesce().values() if g.is_sparse else g for g in grads]
+            norm = whole(get_total_norm(values))
             self.grad_norm.copy_(norm)
             flags.append(~norm.isfinite())
         skip = any(flags)
@@ -200,7 +280,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             return
         if self.max_grad_norm is not None:
             clip_grads_with_norm_(self._parameters(), self.max_grad_norm, norm)
-        step: Any = super().step.__func__  # type: ignore[attr-defined]
         with self._without_scaler():  # and without the hooks, which have fired already
             (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
 
@@ -214,38 +293,53 @@ class FusedOptimizer(torch.optim.Optimizer):
         finally:
             vars(self).update(given)
 
-    def _make_state(self) -> None:
-        scalars = self._rule.scalar_states
-        for group in self.param_groups:
-            keys = list(filter(None, self._state_keys(group)))
-            for param in group["params"]:
-                if param.grad is None:
-                    continue
-                state = self.state[param]
-                for key in sorted(keys, key=lambda key: key not in scalars):
-                    if key in scalars:
-                        state[key] = _checkpoint.scalar_state(state.get(key, 0), param)
-                    elif key not in state:
-                        # float16 cannot hold a squared gradient.
-                        dtype = torch.float32 if param.dtype == torch.float16 else param.dtype
-                        state[key] = torch.zeros_like(param, dtype=dtype)
+    def _make_state(self, group: Group, params: list[torch.Tensor]) -> None:
+        keys = set(self._all_keys(group))
+        scalars = [key for key in dict.fromkeys([*self._rule.scalar_states, "step"]) if key in keys]
+        tensors = [key for key in self._rule.tensor_states if key in keys]
+        for param in params if any(keys) else ():
+            state = self.state[param]
+            initial = self._initial_state(group, state)
+            for key in scalars:
+                value = state[key] if key in state else float(initial.get(key, 0))
+                state[key] = _state.scalar_state(value, param)
+            for key in tensors:
+                if key not in state:
+                    value = float(initial.get(key, 0))
+                    state[key] = _state.tensor_state(
+                        value, param, self.state_dtype, self.master_weights
+                    )
+            if self.master_weights:
+                _state.add_master(state, param)
 
-    def _load(self, device: torch.device) -> tuple[_core.Stepper, _core.Lists]:
-        """A device's stepper, with that device's tensors. Other parameters leave gaps."""
+    def _step_on(self, device: torch.device, grads: Gradients, *inputs: Any) -> _core.Stepper:
+        """Steps one device's parameters. The others leave gaps."""
         rows = []
         for group in self.param_groups:
-            keys = self._state_keys(group)
+            keys = self._all_keys(group)
             for param in group["params"]:
                 row: list[Any] = [None] * (2 + len(keys))
-                if param.grad is not None and param.device == device:
-                    state = [None if key is None else self.state[param][key] for key in keys]
-                    row = [param, param.grad.resolve_conj().resolve_neg(), *state]
-                rows.append([as_real(x) if isinstance(x, torch.Tensor) else x for x in row])
+                if param in grads and param.device == device:
+                    grad = local(grads[param]).resolve_conj().resolve_neg()
+                    row = [param, grad, *map(self.state.get(param, {}).get, keys)]
+                rows.append([as_real(local(x)) if isinstance(x, torch.Tensor) else x for x in row])
         self._steppers = self._steppers or {}
         if device not in self._steppers:
             self._steppers[device] = _core.Stepper(self._rule)
         sizes = [len(group["params"]) for group in self.param_groups]
-        return self._steppers[device], _core.Lists(list(zip(*rows, strict=True)), sizes)
+        tensors = _core.Lists(list(zip(*rows, strict=True)), sizes)
+        self._run(self._steppers[device], tensors, *inputs, shards=self._shards_on(device))
+        return self._steppers[device]
+
+    def _shards_on(self, device: torch.device) -> Shards | None:
+        params = self._parameters()
+        layout = Shards.layout_of(params)
+        if not any(layout):
+            return None
+        self._shards = self._shards or {}
+        if device not in self._shards or self._shards[device].layout != layout:
+            self._shards[device] = Shards(params, device)
+        return self._shards[device]
 
 
 def _on(device: torch.device, value: torch.Tensor | float | None) -> torch.Tensor | None:

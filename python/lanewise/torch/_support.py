@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from lanewise import _core
+from lanewise.torch._sharding import local, placements
 
 # PyTorch on ROCm calls its devices "cuda".
 _BACKENDS = {"cpu": "cpu", "cuda": "hip" if torch.version.hip else "cuda", "xpu": "sycl"}
@@ -24,7 +25,10 @@ def _has_backend(device: torch.device) -> bool:
 
 def why_unsupported(tensors: Iterable[torch.Tensor]) -> str | None:
     """What keeps our kernels from these tensors, if anything does."""
-    for tensor in tensors:
+    for given in tensors:
+        if any(place.is_partial() for place in placements(given) or ()):
+            return "a DTensor holds partial sums"
+        tensor = local(given)
         if tensor.layout != torch.strided:
             return "a tensor is sparse"
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -48,7 +52,7 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 def by_device(tensors: Iterable[torch.Tensor]) -> dict[torch.device, list[torch.Tensor]]:
     """The tensors' memory as real tensors, for work that does not depend on signs."""
     groups = defaultdict(list)
-    for tensor in tensors:
+    for tensor in map(local, tensors):
         stored = tensor._neg_view() if tensor.is_neg() else tensor
         groups[tensor.device].append(as_real(stored.conj() if stored.is_conj() else stored))
     return groups

@@ -1,0 +1,240 @@
+"""The built-in optimizers. Their formulas are in the core, under the same names."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from lanewise import _core
+from lanewise.torch._optimizer import FusedOptimizer, Group, number
+
+_RULES = _core.built_in_rules()
+
+# PyTorch keeps these hyperparameters in pairs.
+_PAIRED = {
+    "beta1": ("betas", 0),
+    "beta2": ("betas", 1),
+    "eta_minus": ("etas", 0),
+    "eta_plus": ("etas", 1),
+    "step_size_min": ("step_sizes", 0),
+    "step_size_max": ("step_sizes", 1),
+}
+
+
+def _is_set(value: float | torch.Tensor) -> bool:
+    """A tensor on a GPU counts as not zero, since reading it would wait for the device."""
+    return (isinstance(value, torch.Tensor) and not value.is_cpu) or bool(value != 0)
+
+
+class _BuiltIn(FusedOptimizer):
+    #: For each hyperparameter: its key in a group, its place in a pair, and its conversion.
+    _sources: ClassVar[list[tuple[str, int | None, Any]]]
+
+    def __init_subclass__(cls, rule: str | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if rule is not None:
+            cls._rule, defaults = _RULES[rule]
+            cls._state_names = (*cls._rule.tensor_states, *cls._rule.scalar_states)
+            cls._sources = []
+            for name, default in defaults.items():
+                key, place = _PAIRED.get(name, (name, None))
+                cls._sources.append((key, place, bool if isinstance(default, bool) else number))
+
+    def _hyperparameters(self, group: Group) -> list[Any]:
+        return [
+            convert(group[key] if place is None else group[key][place])
+            for key, place, convert in self._sources
+        ]
+
+
+class _Adam(_BuiltIn):
+    def _state_keys(self, group: Group) -> tuple[str | None, ...]:
+        return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None, "step"
+
+
+class Adam(_Adam, torch.optim.Adam, rule="adam"):
+    """torch.optim.Adam as one fused step."""
+
+
+class AdamW(_Adam, torch.optim.AdamW, rule="adamw"):
+    """torch.optim.AdamW as one fused step."""
+
+
+class SGD(_BuiltIn, torch.optim.SGD, rule="sgd"):
+    """torch.optim.SGD as one fused step."""
+
+    _optional_state = ("momentum_buffer", "momentum_started")
+
+    def _state_keys(self, group: Group) -> tuple[str | None, ...]:
+        if not _is_set(group["momentum"]):
+            return None, None
+        return "momentum_buffer", "momentum_started" if _is_set(group["dampening"]) else None
+
+    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        return {"momentum_started": "momentum_buffer" in state}
+
+    def state_dict(self) -> dict[str, Any]:
+        """In PyTorch's form, where a buffer that has seen no gradient does not exist."""
+        saved = super().state_dict()
+        for name, state in saved["state"].items():
+            if "momentum_started" in state:
+                state = saved["state"][name] = dict(state)
+                if not state.pop("momentum_started"):
+                    del state["momentum_buffer"]
+        return saved
+
+
+class ASGD(_BuiltIn, torch.optim.ASGD, rule="asgd"):
+    """torch.optim.ASGD as one fused step."""
+
+    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        return {"eta": group["lr"], "mu": 1}
+
+
+class Adagrad(_BuiltIn, torch.optim.Adagrad, rule="adagrad"):
+    """torch.optim.Adagrad as one fused step."""
+
+    def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
+        super().__init__(params, *args, **kwargs)
+        # PyTorch's has its state from the start, and fails on a checkpoint that lacks some.
+        self.state.clear()
+        for group in self.param_groups:
+            self._make_state(group, group["params"])
+
+    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        return {"sum": (self.defaults | group)["initial_accumulator_value"]}
+
+
+class RMSprop(_BuiltIn, torch.optim.RMSprop, rule="rmsprop"):
+    """torch.optim.RMSprop as one fused step."""
+
+    def _state_keys(self, group: Group) -> tuple[str | None, ...]:
+        buffer = "momentum_buffer" if _is_set(group["momentum"]) else None
+        return "square_avg", buffer, "grad_avg" if group["centered"] else None, "step"
+
+
+class Adadelta(_BuiltIn, torch.optim.Adadelta, rule="adadelta"):
+    """torch.optim.Adadelta as one fused step."""
+
+
+class Rprop(_BuiltIn, torch.optim.Rprop, rule="rprop"):
+    """torch.optim.Rprop as one fused step."""
+
+    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        return {"step_size": group["lr"]}
+
+
+class Adamax(_BuiltIn, torch.optim.Adamax, rule="adamax"):
+    """torch.optim.Adamax as one fused step."""
+
+
+class NAdam(_BuiltIn, torch.optim.NAdam, rule="nadam"):
+    """torch.optim.NAdam as one fused step."""
+
+    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        return {"mu_product": 1}
+
+
+class RAdam(_BuiltIn, torch.optim.RAdam, rule="radam"):
+    """torch.optim.RAdam as one fused step."""
+
+
+class _NotPyTorchs(_BuiltIn):
+    """An optimizer that has no class of PyTorch's to check its arguments."""
+
+    def __init__(self, params: ParamsT, defaults: Group, **options: Any) -> None:
+        name = type(self).__name__
+        for key in "lr", "eps", "weight_decay":
+            if not 0 <= (value := defaults.get(key, 0)) < math.inf:
+                raise ValueError(f"{name}: {key} is {value}, but must be finite and not negative")
+        if len(betas := defaults["betas"]) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"{name}: betas is {betas}, but must be two numbers in [0, 1)")
+        super().__init__(params, defaults, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Other libraries' checkpoints lack some of our switches."""
+        super().__setstate__(state)
+        switches = {key: x for key, x in self.defaults.items() if isinstance(x, bool)}
+        for group in self.param_groups:
+            group.update(switches | group)
+
+
+class Lion(_NotPyTorchs, rule="lion"):
+    """Steps by the sign of the momentum, with decoupled weight decay."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, defaults, **options)
+
+
+class LAMB(_NotPyTorchs, rule="lamb"):
+    """AdamW's update, times the ratio of the parameter's norm to the update's if `adapt`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        *,
+        bias_correction: bool = True,
+        adapt: bool = True,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        switches = {"bias_correction": bias_correction, "adapt": adapt, "maximize": maximize}
+        super().__init__(params, numbers | switches, **options)
+
+
+class FusedAdam(_Adam, _NotPyTorchs, rule="fused_adam"):
+    """Adam with the arguments and defaults of apex's and DeepSpeed's FusedAdam."""
+
+    _options = (*FusedOptimizer._options, "set_grad_none")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        *,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        self.set_grad_none = set_grad_none
+        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        switches = {"bias_correction": bias_correction, "adam_w_mode": bool(adam_w_mode)}
+        switches |= {"amsgrad": amsgrad, "maximize": maximize}
+        super().__init__(params, numbers | switches, **options)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes apex's form, in which a group has the step count of all its parameters."""
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        states = dict(state_dict["state"])
+        for group in groups:
+            if (step := group.pop("step", None)) is not None:
+                for name in states.keys() & group["params"]:
+                    states[name] = {"step": float(step), **states[name]}
+        super().load_state_dict({**state_dict, "state": states, "param_groups": groups})

@@ -1,0 +1,48 @@
+// What the optimizers' rules share. None of them uses fma: some devices flush subnormals in it
+// alone, and an idle moment gets there.
+#pragma once
+
+#include <initializer_list>
+#include <tuple>
+
+#include "lanewise/optim.h"
+#include "ops/checks.h"
+
+namespace lanewise {
+
+/// State that is absent is refused where it is needed.
+inline void expect_state(std::initializer_list<Value> states) {
+  for (const Value& state : states) {
+    const bool is_tensor = state.present() && state.strength() != Value::Strength::Number;
+    if (is_tensor) expect_trainable(state);
+  }
+}
+
+inline void require_not_negative(std::initializer_list<Value> numbers) {
+  for (const Value& number : numbers) require_not_negative(number);
+}
+
+inline void require_decay_rates(std::initializer_list<Value> rates) {
+  for (const Value& x : rates) require((x >= 0) & (x < 1), x, "must be in [0, 1)");
+}
+
+/// The gradient of what is minimized, as precise as the parameter.
+inline Value descent(Value grad, Value param, Value maximize) {
+  return promote(maximize ? -grad : grad, param);
+}
+
+/// With the gradient of an L2 penalty. No decay leaves it alone, even beside an infinite parameter.
+inline Value penalized(Value grad, Value param, Value weight_decay) {
+  return where(weight_decay != 0, grad + param * weight_decay, grad);
+}
+
+/// Exponential moving averages.
+inline Value average(Value mean, Value x, Value rate) { return mean * rate + x * (1 - rate); }
+inline Value average_square(Value mean, Value x, Value rate) {
+  return mean * rate + x * (1 - rate) * x;
+}
+
+/// Of a base that is not negative.
+inline Value power(Value base, Value exponent) { return exp(exponent * log(base)); }
+
+}  // namespace lanewise
