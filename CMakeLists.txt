@@ -40,6 +40,8 @@ set_source_files_properties(src/backends/cpu/functions.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 target_link_options(lanewise PRIVATE LINKER:-Bsymbolic-functions)
 
+include(src/backends/vulkan/backend.cmake)
+
 if(LANEWISE_PYTHON)
   add_subdirectory(python)
 endif()
@@ -51,6 +53,10 @@ if(LANEWISE_TESTS)
   add_subdirectory(tests/hip)
   add_subdirectory(examples/cpp)
   add_subdirectory(examples/cuda)
+  if(LANEWISE_HAS_VULKAN)
+    add_subdirectory(tests/vulkan)
+    add_subdirectory(examples/vulkan)
+  endif()
 endif()
 
 if(NOT SKBUILD)

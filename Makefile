@@ -10,10 +10,12 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 
 # The tests run on these devices, and fail if one is missing.
-TEST_DEVICES := cpu
+TEST_DEVICES := cpu vulkan:0
 
 APT_BUILD := g++ cmake ninja-build libhwy-dev python3-dev python3-venv
 APT_TEST := libgtest-dev
+APT_BUILD += libvulkan-dev glslang-dev spirv-tools
+APT_TEST += mesa-vulkan-drivers vulkan-validationlayers
 
 # PyTorch's wheel also brings the NVRTC that the CUDA back end loads.
 PIP_BUILD := nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.11
@@ -67,11 +69,16 @@ demo: module
 LANEWISE_TEST_DEVICES ?= $(call with_commas,$(TEST_DEVICES))
 test: export LANEWISE_BUILD := $(abspath $(BUILD))
 test: export LANEWISE_TEST_ROCM := $(ROCM)
+# Any message of Vulkan's validation layers fails a test. The last two make lavapipe compile faster.
+test: export VK_INSTANCE_LAYERS ?= VK_LAYER_KHRONOS_validation
+test: export VK_LAYER_SETTINGS_PATH ?= $(CURDIR)/tests/vulkan/vk_layer_settings.txt
+test: export GALLIVM_PERF ?= nopt
+test: export LP_NATIVE_VECTOR_WIDTH ?= 128
 test: test-environment $(BIN)/lanewise $(ROCM)
 	cmake --build $(BUILD) -j $(JOBS)
 	$(BIN)/lanewise devices
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
-	LANEWISE_TEST_DEVICES=$(LANEWISE_TEST_DEVICES) $(BIN)/python -m pytest -q
+	LANEWISE_TEST_DEVICES=$(LANEWISE_TEST_DEVICES) $(BIN)/python -m pytest -q --capture=sys
 
 lint: lint-format lint-python lint-tidy
 

@@ -4,10 +4,10 @@
 
 namespace lanewise {
 
-extern const Backend kCpuBackend, kCudaBackend, kHipBackend;
+extern const Backend kCpuBackend, kCudaBackend, kHipBackend, kVulkanBackend;
 
 std::span<const Backend* const> backends() {
-  static constexpr std::array all{&kCpuBackend, &kCudaBackend, &kHipBackend};
+  static constexpr std::array all{&kCpuBackend, &kCudaBackend, &kHipBackend, &kVulkanBackend};
   return all;
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "catalogue/digest.h"
+#include "codegen/flaws.h"
 #include "codegen/lower.h"
 #include "core/backend.h"
 #include "graph/convert.h"
@@ -28,12 +29,13 @@ std::string implementation(const Cast& cast, const Runtime& device) {
   graph = tabulate(graph);
   if (graph.contains(Op::Lookup)) return "table";
 
+  const Flaws flaws = device.flaws() != nullptr ? *device.flaws() : Flaws();
   bool hardware = false;
   bool portable = false;
   for (Id id = 0; id < graph.size(); ++id) {
     if (graph[id].op != Op::Cast) continue;
     const CastSpec step = cast_spec(graph, graph[id]);
-    (is_plain(step) || device.converts(step, false) ? hardware : portable) = true;
+    (is_plain(step, flaws) || device.converts(step, false) ? hardware : portable) = true;
   }
   return !hardware ? "portable" : portable ? "mixed" : "hardware";
 }

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "codegen/flaws.h"
 #include "codegen/program.h"
 
 namespace lanewise {
@@ -39,6 +40,8 @@ struct Dialect {
   int max_inline_words = 0;
   /// The device's own way with a named node. An empty name leaves it to lowering.
   std::function<Helper(const Graph& graph, const Node& named)> native;
+  /// What lowering is to correct.
+  Flaws flaws{};
 };
 
 struct Source {

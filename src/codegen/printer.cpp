@@ -15,11 +15,30 @@ constexpr int kFan = 16;
 static_assert(kFan * kFan == kThreads);
 
 Program lowered(Program program, const Dialect& dialect) {
-  program.graph = lower(program.graph, [&](const Graph& graph, const Node& node) {
+  const Claims claims = [&](const Graph& graph, const Node& node) {
     return !dialect.native(graph, node).name.empty() ||
-           (node.op == Op::Cast && is_plain(cast_spec(graph, node)));
-  });
+           (node.op == Op::Cast && is_plain(cast_spec(graph, node), dialect.flaws));
+  };
+  program.graph = lower(correct(program.graph, dialect.flaws), claims);
   return program;
+}
+
+bool is_branch(const Node& node) { return node.op == Op::Select && node.imm == kSeldom; }
+
+/// False for the nodes that are needed only within branches of their own section.
+std::vector<bool> always_computed(const Graph& graph) {
+  std::vector<bool> always(graph.size());
+  for (Id id = graph.size() - 1; id >= 0; --id) {
+    const Node& node = graph[id];
+    if (node.op < Op::Add || node.op > Op::Convert) always[id] = true;
+    for (size_t k = 0; k < node.in.size(); ++k) {
+      if (node.in[k] == kNone) continue;
+      const bool is_inside = !always[id] || (is_branch(node) && k == 1);
+      if (!is_inside || section_of(graph[node.in[k]]) != section_of(node))
+        always[node.in[k]] = true;
+    }
+  }
+  return always;
 }
 
 class Printer {
@@ -28,6 +47,7 @@ class Printer {
       : program_(lowered(program, dialect)),
         dialect_(dialect),
         graph_(program_.graph),
+        always_(always_computed(graph_)),
         mover_(program_, out_) {}
 
   Source print() {
@@ -120,10 +140,26 @@ class Printer {
     return text("store", size_of(node.type), "(", value(node.in[0]), ", ", bits(node.in[1]), ");");
   }
 
+  void print_value(Id id) {
+    const Node& node = graph_[id];
+    if (!is_branch(node) || !always_[id]) {
+      return out_.line(declare(node.type), "v", id, " = ", compute(node), ";");
+    }
+    const auto [condition, seldom, usual] = node.in;
+    out_.line(declare(node.type), "v", id, " = ", value(usual), ";");
+    out_.open("if (", value(condition), ")");
+    const auto inside = graph_.needed_by(std::array{seldom}, [&](Id at) { return always_[at]; });
+    for (Id step = 0; step < id; ++step) {
+      if (inside[step] && !always_[step]) print_value(step);
+    }
+    out_.line("v", id, " = ", value(seldom), ";");
+    out_.close();
+  }
+
   void print_section(Section section) {
     for (Id id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
-      if (section_of(node) != section) continue;
+      if (section_of(node) != section || !always_[id]) continue;
       const auto [a, b, c] = node.in;
       switch (node.op) {
         case Op::Constant: break;
@@ -140,7 +176,7 @@ class Printer {
                     combine(node, lane, bits_if_integer(a)), ";");
           break;
         }
-        default: out_.line(declare(node.type), "v", id, " = ", compute(node), ";");
+        default: print_value(id);
       }
     }
   }
@@ -268,6 +304,7 @@ class Printer {
   const Program program_;
   const Dialect& dialect_;
   const Graph& graph_;
+  const std::vector<bool> always_;
   Writer out_;
   Mover mover_;
   std::string shared_;

@@ -13,6 +13,7 @@
 namespace lanewise {
 
 struct CastSpec;
+struct Flaws;
 struct Program;
 
 /// A program compiled for one device.
@@ -50,6 +51,8 @@ class Runtime {
   /// Whether the hardware runs a cast that is not a plain one. `uncorrected` asks instead whether
   /// it has an instruction at all, whatever its answers: what a node marked kUncorrected runs.
   virtual bool converts(const CastSpec& /*spec*/, bool /*uncorrected*/) const { return false; }
+  /// What a probe found, and lowering corrects; null on a device that needs no probe.
+  virtual const Flaws* flaws() const { return nullptr; }
 
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
   /// Copies follow the work on `stream`, and are complete on return.
@@ -79,5 +82,9 @@ const Backend& backend_named(std::string_view name);
 
 /// Opens a device when it is first used.
 Runtime& runtime(Device device);
+
+/// Names a device that the caller has opened. `devices` does not list it, and no other gets its
+/// name.
+Device add_device(const Backend& backend, std::unique_ptr<Runtime> opened);
 
 }  // namespace lanewise

@@ -1,8 +1,10 @@
 #include "lanewise/device.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <charconv>
+#include <tuple>
 
 #include "core/backend.h"
 #include "core/lock.h"
@@ -20,6 +22,12 @@ Device device_of(size_t backend, int index) {
   device.backend = static_cast<uint8_t>(backend);
   device.index = static_cast<uint8_t>(index);
   return device;
+}
+
+/// Never closed: at exit a driver may already be gone.
+std::atomic<Runtime*>& entry_of(Device device) {
+  static std::array<std::array<std::atomic<Runtime*>, kMaxDevices>, kMaxBackends> opened;
+  return opened.at(device.backend)[device.index];
 }
 
 }  // namespace
@@ -62,9 +70,7 @@ const Backend& backend_named(std::string_view name) {
 }
 
 Runtime& runtime(Device device) {
-  // Never closed: at exit a driver may already be gone.
-  static std::array<std::array<std::atomic<Runtime*>, kMaxDevices>, kMaxBackends> opened;
-  std::atomic<Runtime*>& entry = opened.at(device.backend)[device.index];
+  std::atomic<Runtime*>& entry = entry_of(device);
   if (Runtime* open = entry.load(std::memory_order_acquire)) return *open;
 
   const std::scoped_lock lock(setup_mutex());
@@ -76,6 +82,19 @@ Runtime& runtime(Device device) {
     entry.store(backend.open(device.index).release(), std::memory_order_release);
   }
   return *entry.load();
+}
+
+Device add_device(const Backend& backend, std::unique_ptr<Runtime> opened) {
+  constexpr int kFirstAdded = 32;
+  const size_t place = std::ranges::find(backends(), &backend) - backends().begin();
+  for (int index = kFirstAdded; index < kMaxDevices; ++index) {
+    Runtime* none = nullptr;
+    if (!entry_of(device_of(place, index)).compare_exchange_strong(none, opened.get())) continue;
+    std::ignore = opened.release();
+    return device_of(place, index);
+  }
+  throw DeviceError(
+      text(backend.name, ": a process may adopt at most ", kMaxDevices - kFirstAdded, " devices"));
 }
 
 std::vector<Device> devices() {

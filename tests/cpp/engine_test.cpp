@@ -183,6 +183,48 @@ TEST_P(Engine, AdamWWithAScalerFollowsTheFormulaAndSkipsOverflows) {
   EXPECT_EQ(read(optimizer.state("step")[1]), Floats{0});
 }
 
+/// The bytes of the parameters, the moments and the scale. Gradients range from subnormal to
+/// clipped, and some steps overflow.
+std::string after_training(lw::Device device, lw::DType dtype) {
+  static const lw::Kernel draw =
+      lw::kernel("draw", {"like"}, {"seed", "scale"}, [](auto like, auto seed, auto scale) {
+        const lw::Value uniform = cast(random_bits(seed) >> 8, lw::DType::Float32) * 0x1p-23 - 1;
+        return cast(uniform * scale, like.dtype());
+      });
+  const auto random = [&](int seed, double scale) {
+    List tensors;
+    for (const int size : {0, 1, 33, 8193, 20000}) {
+      tensors.push_back(lw::Tensor::empty({size}, dtype));
+    }
+    draw({tensors, seed, scale}, {.out = tensors});
+    for (lw::Tensor& tensor : tensors) tensor = tensor.to(device);
+    return tensors;
+  };
+  lw::AdamW optimizer(random(100, 1));
+  optimizer.max_grad_norm = 2;
+  lw::GradScaler scaler(device, {.init_scale = 100, .growth_interval = 7});
+  for (int step = 0; step < 100; ++step) {
+    const double size = step % 13 == 3 ? INFINITY : std::pow(10.0, std::min(step - 40, step % 5));
+    optimizer.step(random(step, size), scaler);
+    scaler.update();
+  }
+  std::string bytes;
+  for (const List& list : {optimizer.params(), optimizer.state("exp_avg"),
+                           optimizer.state("exp_avg_sq"), List{scaler.scale()}}) {
+    for (const lw::Tensor& tensor : list) {
+      const lw::Tensor host = tensor.to(lw::Device());
+      bytes.append(static_cast<const char*>(host.data()), host.size() * size_of(host.dtype()));
+    }
+  }
+  return bytes;
+}
+
+TEST_P(Engine, AHundredStepsGiveTheCpusBits) {
+  for (const lw::DType dtype : {lw::DType::Float32, lw::DType::BFloat16}) {
+    EXPECT_TRUE(after_training(GetParam(), dtype) == after_training({}, dtype)) << name(dtype);
+  }
+}
+
 TEST_P(Engine, OptimizersThatShareAScalerSkipAlone) {
   lw::Adam good({put({1})}, {.lr = 0.5, .eps = 0});
   lw::Adam bad({put({1})});

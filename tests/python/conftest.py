@@ -1,13 +1,19 @@
 """Every test that takes `device` runs on each device that this machine has.
 
 LANEWISE_TEST_DEVICES, such as "cpu,cuda:0", names them instead; a missing one is then a failure.
+On a thinned device (see support.is_thinned) every test runs, on at most MOST_CASES of its cases.
 """
 
 import os
+import random
+from collections import defaultdict
 
 import pytest
 
 import lanewise as lw
+from support import is_thinned
+
+MOST_CASES = 4
 
 
 def _names():
@@ -19,6 +25,21 @@ def pytest_sessionstart():
     missing = set(_names()) - {str(device) for device in lw.devices()}
     if missing:
         raise pytest.UsageError(f"no such device: {sorted(missing)}\n{lw._core.describe_devices()}")
+
+
+def pytest_collection_modifyitems(config, items):
+    sweeps = defaultdict(list)
+    for item in items:
+        device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        if device in _names() and is_thinned(device):
+            sweeps[f"{item.originalname} {device}"].append(item)
+    dropped = {
+        item
+        for seed, cases in sweeps.items()
+        for item in random.Random(seed).sample(cases, max(len(cases) - MOST_CASES, 0))
+    }
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(params=_names())

@@ -1,11 +1,28 @@
 """Tensors for tests, on any device."""
 
+import functools
+import os
+import re
+
 import ml_dtypes
 import numpy as np
 
 import lanewise as lw
 
 TRAINABLE = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
+
+
+@functools.cache
+def is_on_the_host(device):
+    """Whether a device other than "cpu" says in its description that it runs on the CPU."""
+    if device == "cpu":
+        return False
+    return bool(re.search(rf"^{device} .*\bCPU\b", lw._core.describe_devices(), re.MULTILINE))
+
+
+def is_thinned(device):
+    """Such a driver is slow, so it gets a part of each sweep, unless LANEWISE_TEST_ALL=1."""
+    return is_on_the_host(device) and os.environ.get("LANEWISE_TEST_ALL") != "1"
 
 
 def put(array, device):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from support import put
+from support import is_on_the_host, put
 
 SIDE = 2**16 + 16
 COUNT = SIDE * SIDE
@@ -16,7 +16,8 @@ COUNT = SIDE * SIDE
 def room(device):
     """Two buffers of COUNT bytes."""
     free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if device == "cpu" and (free < 4 * COUNT or lw.get_num_threads() < 8):
+    is_small = free < 4 * COUNT or lw.get_num_threads() < 8
+    if is_small and (device == "cpu" or is_on_the_host(device)):
         pytest.skip("needs 17 GB of free memory and 8 threads")
     try:
         return [lw.empty((SIDE, SIDE), "int8", device) for _ in range(2)]

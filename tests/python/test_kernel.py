@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lanewise as lw
-from support import assert_same_bits, put, scalar
+from support import assert_same_bits, is_thinned, put, scalar
 
 X = np.array([1, -2, 3, -4, 5], np.float32)
 
@@ -338,8 +338,9 @@ def test_limits(device):
         names = ", ".join(f"x{k}" for k in range(count))
         return lw.kernel(eval(f"lambda {names}: ({names})[::-1]"))
 
-    found = with_parameters(64)(*(put(X + k, device) for k in range(64)))
-    assert_same_bits([x.numpy() for x in found], [X + k for k in range(63, -1, -1)])
+    most = 16 if is_thinned(device) else 64
+    found = with_parameters(most)(*(put(X + k, device) for k in range(most)))
+    assert_same_bits([x.numpy() for x in found], [X + k for k in reversed(range(most))])
     with pytest.raises(ValueError, match="65 parameters, but the limit is 64"):
         with_parameters(65)
     with pytest.raises(ValueError, match="at most 64 results"):

@@ -73,6 +73,17 @@ INTEGER_CASES = [
 integer_cases = lw.kernel(lambda a, b: tuple(traced(a, b) for traced, _ in INTEGER_CASES))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_no_compiler_simplifies_around_a_zero(dtype, device):
+    def identities(x, zero):
+        return x * zero, zero / x, x / zero, zero + x, zero - x, x - x, x / x
+
+    x = np.array([0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan], dtype)
+    found = lw.kernel(lambda x: (*identities(x, 0.0), *identities(x, lw.cast(x < x, dtype))))
+    with np.errstate(all="ignore"):
+        assert_same_bits([y.numpy() for y in found(put(x, device))], identities(x, dtype(0)) * 2)
+
+
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integer_edges_agree_with_pythons_integers(dtype, device):
     info = np.iinfo(dtype)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lanewise as lw
-from support import TRAINABLE, assert_same_bits, put
+from support import TRAINABLE, assert_same_bits, is_thinned, put
 
 
 @pytest.mark.parametrize("dtype", [*TRAINABLE, np.bool_, np.int8, np.uint64])
@@ -130,6 +130,8 @@ def test_asarray_refuses_a_negated_view():
 
 
 def test_a_norm_reaches_past_32_bit_sizes(device):
+    if is_thinned(device):
+        pytest.skip("2^32 elements are slow here")
     half = 2**31 + 8192
     values = put(np.float32([0, 1]), device).as_strided([2, half], [1, 0])
     assert lw.norm(values, 1).numpy() == half

@@ -13,8 +13,21 @@ import pytest
 
 import lanewise as lw
 from lanewise._cli import main
+from support import is_thinned
 
 ROOT = Path(__file__).parents[2]
+# Each kind of cast, and the CPU's bits for every function.
+THINNED_SWEEP = [
+    "cast/float32/*float16/",
+    "cast/float32/float8_e4m3fn/",
+    "cast/float32/int8/",
+    "cast/float16/float32/",
+    "cast/float8_e5m2/bfloat16/",
+    "cast/float64/float32/",
+    "cast/float64/uint64/",
+    "cast/int64/float32/",
+    "pinned/*/float32",
+]
 
 
 @pytest.fixture
@@ -29,6 +42,10 @@ def verify(capsys, cpu_settings):
 
 
 def test_the_quick_sweep_passes(verify, device):
+    if is_thinned(device):
+        for pattern in THINNED_SWEEP:
+            verify(pattern, "--quick", "--device", device)
+        return
     reports = verify("--quick", "--json", "--device", device)
     by_name = {report["name"]: report for report in reports}
     assert len(by_name) == len(reports)
@@ -51,6 +68,8 @@ def test_other_simd_targets_give_the_same_bits(verify, target):
 
 
 def test_a_full_sweep_is_judged_by_its_digest(verify, device):
+    if is_thinned(device):
+        pytest.skip("2^32 inputs take minutes here")
     (report,) = verify("cast/float32/bfloat16/stochastic/", "--json", "--device", device)
     assert report["checked"] == 2**32
     assert report["digest"]["result"] == report["digest"]["expected"]

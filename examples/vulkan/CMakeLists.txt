@@ -1,0 +1,5 @@
+find_package(Vulkan REQUIRED)
+add_executable(example_vulkan quantized.cpp)
+target_link_libraries(example_vulkan PRIVATE lanewise::lanewise Vulkan::Vulkan)
+set_target_properties(example_vulkan PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+add_test(NAME example_vulkan COMMAND example_vulkan)

@@ -1,0 +1,29 @@
+# Adds the Vulkan back end where Vulkan's headers and glslang are found. The loader is not linked.
+option(LANEWISE_VULKAN "Build the Vulkan back end, if its headers are found" ON)
+
+find_path(VULKAN_INCLUDE_DIR vulkan/vulkan_core.h HINTS $ENV{VULKAN_SDK}/include)
+find_path(GLSLANG_INCLUDE_DIR glslang/Public/resource_limits_c.h HINTS $ENV{VULKAN_SDK}/include)
+# glslang's own CMake package insists on its programs, and its set of libraries changes with time.
+set(glslang_libraries)
+foreach(name glslang glslang-default-resource-limits SPIRV MachineIndependent GenericCodeGen
+        OGLCompiler OSDependent SPIRV-Tools-opt SPIRV-Tools)
+  find_library(GLSLANG_${name} NAMES lib${name}.a ${name} HINTS $ENV{VULKAN_SDK}/lib)
+  if(GLSLANG_${name})
+    list(APPEND glslang_libraries ${GLSLANG_${name}})
+  endif()
+endforeach()
+
+if(LANEWISE_VULKAN AND VULKAN_INCLUDE_DIR AND GLSLANG_INCLUDE_DIR AND GLSLANG_glslang)
+  set(LANEWISE_HAS_VULKAN ON)
+  file(GLOB vulkan_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp)
+  list(FILTER vulkan_sources EXCLUDE REGEX "/absent.cpp$")
+  target_sources(lanewise PRIVATE ${vulkan_sources})
+  set_property(SOURCE ${vulkan_sources} APPEND PROPERTY
+    INCLUDE_DIRECTORIES ${VULKAN_INCLUDE_DIR} ${GLSLANG_INCLUDE_DIR})
+  # Hidden, because drivers and layers bring glslang and SPIRV-Tools of their own.
+  target_link_libraries(lanewise PRIVATE -Wl,--start-group ${glslang_libraries} -Wl,--end-group)
+  target_link_options(lanewise PRIVATE LINKER:--exclude-libs,ALL)
+else()
+  target_sources(lanewise PRIVATE ${CMAKE_CURRENT_LIST_DIR}/absent.cpp)
+  message(STATUS "No Vulkan back end: it needs Vulkan's headers and glslang 12 or later")
+endif()

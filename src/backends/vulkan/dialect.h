@@ -1,0 +1,21 @@
+#pragma once
+
+#include "codegen/dialect.h"
+
+namespace lanewise::vulkan {
+
+/// The push constants open with two 32-bit words: the number of the dispatch's first workgroup, and
+/// the table's rows. The table's words follow if they are inline, and otherwise its address.
+inline constexpr int kHeaderBytes = 8;
+inline constexpr int kLeastPushBytes = 128;
+inline constexpr int kMostPushBytes = 256;
+
+struct Target {
+  Flaws flaws{};
+  int push_bytes = kLeastPushBytes;
+  bool is_cpu = false;
+};
+
+Source glsl(const Program& program, const Target& target);
+
+}  // namespace lanewise::vulkan

@@ -1,0 +1,303 @@
+#include "backends/vulkan/runtime.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backends/vulkan/compiler.h"
+#include "core/text.h"
+#include "lanewise/error.h"
+
+namespace lanewise::vulkan {
+namespace {
+
+/// A copy goes through two pieces of host memory: the device works on one, the host on the other.
+constexpr size_t kPieceBytes = 2 << 20;
+
+void ignoring_failure(const std::function<void()>& action) noexcept {
+  try {
+    action();
+  } catch (const std::exception&) {
+    return;  // a lost device has nothing left to wait for
+  }
+}
+
+}  // namespace
+
+VulkanRuntime::VulkanRuntime(const DeviceInfo& info) : context_(info) {
+  target_.push_bytes =
+      std::min<uint32_t>(context_.properties.limits.maxPushConstantsSize, kMostPushBytes);
+  target_.is_cpu = context_.is_cpu();
+  memory_.emplace(context_, queue_.emplace(context_));
+  const VkPushConstantRange range{VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                                  static_cast<uint32_t>(target_.push_bytes)};
+  auto layout = blank<VkPipelineLayoutCreateInfo>(VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO);
+  layout.pushConstantRangeCount = 1;
+  layout.pPushConstantRanges = &range;
+  check(context_.vk.CreatePipelineLayout(context_.device, &layout, nullptr, &layout_),
+        "opening the device");
+  try {
+    target_.flaws = probe(*this, context_.enabled.shaderFloat64);
+  } catch (...) {
+    close();
+    throw;
+  }
+  scratch_ = {};
+}
+
+void VulkanRuntime::close() noexcept {
+  const Lock held(mutex_);
+  if (!is_open_) return;
+  ignoring_failure([&] { queue_->flush(); });
+  abandon();
+  scratch_ = {};
+  recordings_.clear();
+  stagings_.clear();
+  memory_.reset();
+  queue_.reset();
+  for (const auto& [source, kernel] : by_source_) {
+    context_.vk.DestroyPipeline(context_.device, kernel->pipeline, nullptr);
+  }
+  by_source_.clear();
+  context_.vk.DestroyPipelineLayout(context_.device, layout_, nullptr);
+}
+
+void VulkanRuntime::abandon() noexcept {
+  const Lock held(mutex_);
+  ignoring_failure([&] { queue_->wait(queue_->last_submitted()); });
+  is_open_ = false;
+}
+
+VulkanRuntime::Lock VulkanRuntime::lock() {
+  Lock held(mutex_);
+  if (!is_open_) throw DeviceError("vulkan: the device has been given back to its owner");
+  return held;
+}
+
+std::string VulkanRuntime::description() const {
+  return text(context_.properties.deviceName, context_.is_cpu() ? ", on the CPU, " : ", ",
+              context_.v12.driverName, " ", context_.v12.driverInfo,
+              context_.enabled.shaderFloat64 ? "; " : ", no float64; ", describe(target_.flaws));
+}
+
+std::shared_ptr<void> VulkanRuntime::share(Memory::Ranges::iterator range) {
+  const std::shared_ptr<void> users(reinterpret_cast<void*>(range->first), [this, range](void*) {
+    const Lock held(mutex_);
+    if (is_open_) memory_->retire(range);
+  });
+  range->second.users = users;
+  return users;
+}
+
+std::shared_ptr<void> VulkanRuntime::allocate(size_t bytes) {
+  const Lock held = lock();
+  return share(memory_->allocate(bytes));
+}
+
+std::shared_ptr<void> VulkanRuntime::borrow(BufferOffset place, VkDeviceSize bytes,
+                                            std::shared_ptr<void> owner) {
+  const Lock held = lock();
+  VkMemoryRequirements whole{};
+  context_.vk.GetBufferMemoryRequirements(context_.device, place.buffer, &whole);
+  if (place.offset > whole.size || bytes > whole.size - place.offset) {
+    throw ValueError(text("tensor: its ", bytes, " bytes from offset ",
+                          static_cast<int64_t>(place.offset), " leave a buffer of ", whole.size));
+  }
+  const Address address = address_of(context_, place.buffer) + place.offset;
+  return share(memory_->borrow({address, bytes, place.buffer, place.offset, std::move(owner)}));
+}
+
+BufferOffset VulkanRuntime::locate(const void* address, VkDeviceSize bytes) {
+  const Lock held = lock();
+  return memory_->locate(address_of(address), bytes);
+}
+
+Stream VulkanRuntime::start_recording(VkCommandBuffer commands) {
+  const Lock held = lock();
+  auto recorded = std::make_unique<Recorded>(Recorded{commands});
+  const Stream stream{recorded.get()};
+  recordings_.emplace(stream.handle, std::move(recorded));
+  return stream;
+}
+
+void VulkanRuntime::end_recording(Stream stream) {
+  const Lock held(mutex_);
+  recordings_.extract(stream.handle);
+}
+
+VulkanRuntime::Recorded* VulkanRuntime::recording_of(Stream stream) {
+  if (stream.handle == nullptr || stream.handle == compile_only().handle) return nullptr;
+  const auto found = recordings_.find(stream.handle);
+  if (found != recordings_.end()) return found->second.get();
+  throw ValueError(
+      "vulkan: stream must be the default, compile_only() or a Recording of the device");
+}
+
+void VulkanRuntime::refuse_recording(Stream stream) {
+  const Lock held = lock();
+  if (recording_of(stream) == nullptr) return;
+  throw ValueError("vulkan: stream is a Recording, which cannot be waited for or read on the host");
+}
+
+void VulkanRuntime::flush() {
+  const Lock held = lock();
+  queue_->flush();
+}
+
+void VulkanRuntime::synchronize(Stream stream) {
+  refuse_recording(stream);
+  Lock held = lock();
+  const Queue::Submitted last = queue_->flush();
+  held.unlock();
+  queue_->wait(last);
+  held.lock();
+  if (is_open_) memory_->reclaim();
+}
+
+VulkanRuntime::Staging& VulkanRuntime::take_staging() {
+  const Lock held = lock();
+  const auto idle = std::ranges::find(stagings_, false, &Staging::is_busy);
+  if (idle == stagings_.end()) {
+    return stagings_.emplace_back(
+        Staging{std::make_unique<Buffer>(context_, 2 * kPieceBytes, Buffer::Place::Host), true});
+  }
+  idle->is_busy = true;
+  return *idle;
+}
+
+void VulkanRuntime::copy(std::byte* host, Address address, size_t bytes, bool to_device,
+                         Stream stream) {
+  refuse_recording(stream);
+  Lock held = lock();
+  const BufferOffset place = memory_->locate(address, bytes);
+  Staging& staging = take_staging();
+  held.unlock();
+
+  std::array<Queue::Submitted, 2> running;
+  const auto length = [&](size_t at) { return std::min(kPieceBytes, bytes - at); };
+  for (size_t at = 0; at < bytes + 2 * kPieceBytes; at += kPieceBytes) {
+    const size_t half = at / kPieceBytes % 2;
+    std::byte* const piece = staging.buffer->mapped + half * kPieceBytes;
+    if (running[half]) {
+      const size_t earlier = at - 2 * kPieceBytes;
+      queue_->wait(running[half]);
+      if (!to_device) std::memcpy(host + earlier, piece, length(earlier));
+    }
+    if (at >= bytes) continue;
+    if (to_device) std::memcpy(piece, host + at, length(at));
+    BufferOffset from{staging.buffer->handle, half * kPieceBytes};
+    BufferOffset to{place.buffer, place.offset + at};
+    if (!to_device) std::swap(from, to);
+    const VkBufferCopy region{from.offset, to.offset, length(at)};
+    const Lock recording = lock();
+    context_.vk.CmdCopyBuffer(queue_->next_commands(), from.buffer, to.buffer, 1, &region);
+    running[half] = queue_->flush();
+  }
+  held.lock();
+  staging.is_busy = false;
+  if (is_open_) memory_->reclaim();
+}
+
+void VulkanRuntime::upload(void* to, const void* host, size_t bytes, Stream stream) {
+  copy(static_cast<std::byte*>(const_cast<void*>(host)), address_of(to), bytes, true, stream);
+}
+
+void VulkanRuntime::download(void* host, const void* from, size_t bytes, Stream stream) {
+  copy(static_cast<std::byte*>(host), address_of(from), bytes, false, stream);
+}
+
+std::shared_ptr<const Executable> VulkanRuntime::compile(const Program& program) {
+  auto kernel = std::make_shared<Compiled>();
+  kernel->source = glsl(program, target_);
+  kernel->chunk = kernel->source.chunk;
+  Lock held = lock();
+  if (const auto known = by_source_.find(kernel->source.text); known != by_source_.end()) {
+    return known->second;
+  }
+  held.unlock();
+  kernel->pipeline = make_pipeline(context_, layout_, kernel->source.text);
+  held.lock();
+  const auto [entry, is_new] = by_source_.try_emplace(kernel->source.text, kernel);
+  if (!is_new) context_.vk.DestroyPipeline(context_.device, kernel->pipeline, nullptr);
+  return entry->second;
+}
+
+// The tables travel in the command buffer itself, so each replay finds them as they were recorded.
+void VulkanRuntime::write_tables(VkCommandBuffer commands, std::span<const Launch> launches,
+                                 Address to) {
+  constexpr size_t kMostBytes = 65536;
+  BufferOffset place = memory_->locate(to, 1);
+  for (const Launch& launch : launches) {
+    if (static_cast<const Compiled*>(launch.executable)->source.inline_table) continue;
+    for (auto rest = std::as_bytes(launch.table); !rest.empty();) {
+      const size_t bytes = std::min(rest.size(), kMostBytes);
+      context_.vk.CmdUpdateBuffer(commands, place.buffer, place.offset, bytes, rest.data());
+      place.offset += bytes;
+      rest = rest.subspan(bytes);
+    }
+  }
+  add_barrier(context_.vk, commands);
+}
+
+uint64_t VulkanRuntime::dispatch(VkCommandBuffer commands, std::span<const Launch> launches,
+                                 Address tables) {
+  const Api& vk = context_.vk;
+  const uint64_t limit = context_.properties.limits.maxComputeWorkGroupCount[0];
+  uint64_t total = 0;
+  for (const Launch& launch : launches) {
+    const auto& kernel = *static_cast<const Compiled*>(launch.executable);
+    if (&launch != launches.data()) add_barrier(vk, commands);
+    vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, kernel.pipeline);
+    const std::span<const uint64_t> words =
+        kernel.source.inline_table ? launch.table : std::span<const uint64_t>(&tables, 1);
+    vk.CmdPushConstants(commands, layout_, VK_SHADER_STAGE_COMPUTE_BIT, kHeaderBytes,
+                        words.size_bytes(), words.data());
+    tables += kernel.source.inline_table ? 0 : launch.table.size_bytes();
+
+    const uint64_t workgroups = kernel.source.workgroups(launch.chunks);
+    for (uint64_t first = 0; first < workgroups; first += limit) {
+      const std::array header{static_cast<uint32_t>(first), launch.rows};
+      vk.CmdPushConstants(commands, layout_, VK_SHADER_STAGE_COMPUTE_BIT, 0, kHeaderBytes, &header);
+      vk.CmdDispatch(commands, std::min(limit, workgroups - first), 1, 1);
+    }
+    total += workgroups;
+  }
+  return total;
+}
+
+void VulkanRuntime::submit(Stream stream, const Work& work) {
+  const Lock held = lock();
+  if (stream.handle == compile_only().handle) return;
+  Recorded* const recorded = recording_of(stream);
+  size_t table_bytes = 0;
+  for (const Launch& launch : work.launches) {
+    const bool is_inline = static_cast<const Compiled*>(launch.executable)->source.inline_table;
+    table_bytes += is_inline ? 0 : launch.table.size_bytes();
+  }
+  const size_t tables_at = (work.scratch_bytes + 15) / 16 * 16;
+  Scratch& scratch = recorded != nullptr ? recorded->scratch : scratch_;
+  if (const size_t bytes = tables_at + table_bytes; bytes > scratch.bytes) {
+    scratch = {allocate(bytes), bytes};
+  }
+  const Address address = address_of(scratch.memory.get());
+  work.fill(address);
+
+  if (recorded != nullptr) {
+    recorded->kept.insert(scratch.memory);
+    for (const Launch& launch : work.launches) memory_->find_users(launch.table, recorded->kept);
+    add_barrier(context_.vk, recorded->commands);
+  }
+  const VkCommandBuffer commands =
+      recorded != nullptr ? recorded->commands : queue_->next_commands();
+  if (table_bytes > 0) write_tables(commands, work.launches, address + tables_at);
+  const uint64_t workgroups = dispatch(commands, work.launches, address + tables_at);
+  if (recorded == nullptr) queue_->count_call(workgroups);
+}
+
+size_t VulkanRuntime::scratch_bytes() {
+  const Lock held = lock();
+  size_t bytes = scratch_.bytes;
+  for (const auto& [handle, recorded] : recordings_) bytes += recorded->scratch.bytes;
+  return bytes;
+}
+
+}  // namespace lanewise::vulkan

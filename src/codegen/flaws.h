@@ -1,0 +1,59 @@
+// Where a device's arithmetic departs from IEEE 754: how that is found, and how it is corrected.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "graph/graph.h"
+
+namespace lanewise {
+
+class Runtime;
+
+/// The flaws of one float type. Add also stands for Sub, and Lt for every comparison.
+class FloatFlaws {
+ public:
+  /// Not correctly rounded. An unfused Fma is.
+  bool is_inexact(Op op) const { return (inexact_ & bit(op)) != 0; }
+  /// Takes or gives zero in place of a subnormal.
+  bool flushes(Op op) const { return (flushing_ & bit(op)) != 0; }
+  bool has(Op op) const { return is_inexact(op) || flushes(op); }
+  bool any() const { return (inexact_ | flushing_) != 0; }
+
+  void set_inexact(Op op) { inexact_ |= bit(op); }
+  void set_flushing(Op op) { flushing_ |= bit(op); }
+
+ private:
+  static uint64_t bit(Op op) { return uint64_t{1} << static_cast<int>(op); }
+
+  uint64_t inexact_ = 0;
+  uint64_t flushing_ = 0;
+};
+
+struct Flaws {
+  FloatFlaws float32;
+  FloatFlaws float64;
+
+  FloatFlaws of(DType type) const {
+    return type == DType::Float32 ? float32 : type == DType::Float64 ? float64 : FloatFlaws();
+  }
+};
+
+/// Runs each primitive on some thousands of operands, and compares with the host. Until it returns,
+/// the device's `compile` must correct nothing.
+Flaws probe(Runtime& device, bool has_float64);
+
+/// Such as "corrected in float32: inexact sqrt, subnormals flushed by fma".
+std::string describe(const Flaws& flaws);
+
+/// In a Select's imm: its first choice is seldom taken, and is worth a branch.
+inline constexpr uint64_t kSeldom = 1;
+
+/// The same graph for a flawed device. It needs correctly rounded Add and Mul, and a Div and Sqrt
+/// with 20 good bits; it uses no wider type. Reductions and casts are left as they are.
+Graph correct(const Graph& graph, const Flaws& flaws);
+
+/// Whether a cast may be left to the language's own conversion.
+bool is_plain(const CastSpec& spec, const Flaws& flaws);
+
+}  // namespace lanewise

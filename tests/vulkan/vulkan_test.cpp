@@ -1,0 +1,289 @@
+// lanewise on an application's device: its buffers, its command buffers, its limits and failures.
+#include <gtest/gtest.h>
+#include <lanewise/lanewise.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <future>
+#include <numeric>
+#include <optional>
+
+#include "application.h"
+#include "spy.h"
+
+namespace {
+
+namespace lw = lanewise;
+namespace vk = lanewise::vulkan;
+using Floats = std::vector<float>;
+using List = std::vector<lw::Tensor>;
+constexpr lw::DType kFloat = lw::DType::Float32;
+
+const lw::Kernel kIncrement = lw::kernel("increment", {"x"}, [](auto x) { assign(x, x + 1); });
+
+template <class Error>
+void expect_error(std::string_view part, const std::function<void()>& call) {
+  try {
+    call();
+    ADD_FAILURE() << "no error with: " << part;
+  } catch (const Error& error) {
+    EXPECT_NE(std::string_view(error.what()).find(part), std::string_view::npos) << error.what();
+  }
+}
+
+class Vulkan : public testing::Test {
+ protected:
+  Vulkan() {
+    spy = {};
+    info.loader = spying_loader;
+  }
+
+  // The validation layers report any other object that outlives the device.
+  ~Vulkan() override {
+    adopted.reset();
+    EXPECT_EQ(spy.allocations, 0);
+  }
+
+  lw::Device device() {
+    if (!adopted) {
+      adopted.emplace(info);
+      spy.commands.clear();
+    }
+    return *adopted;
+  }
+
+  lw::Tensor put(Floats values) {
+    return lw::Tensor(values.data(), kFloat, {std::ssize(values)}).to(device());
+  }
+
+  static Floats read(const lw::Tensor& tensor) {
+    const lw::Tensor host = tensor.to(lw::Device());
+    const auto* first = static_cast<const float*>(host.data());
+    return {first, first + host.size()};
+  }
+
+  Application application;
+  vk::DeviceInfo info = application.info;
+  std::optional<vk::AdoptedDevice> adopted;
+};
+
+TEST_F(Vulkan, ATensorIsABufferAndAnOffset) {
+  const Application::Buffer buffer = application.make_buffer(8 * sizeof(float));
+  auto* const values = static_cast<float*>(buffer.data);
+  std::iota(values, values + 8, 0.0F);
+  const lw::Tensor backward = vk::tensor(device(), {buffer.handle, 20}, kFloat, {3}, {-2});
+  kIncrement({backward});
+  lw::synchronize(device());
+  EXPECT_EQ(Floats(values, values + 8), (Floats{0, 2, 2, 4, 4, 6, 6, 7}));
+  EXPECT_EQ(read(backward.as_strided({}, {}, -2)), Floats{4});
+  EXPECT_EQ(vk::locate(backward).buffer, buffer.handle);
+  EXPECT_EQ(vk::locate(backward).offset, 20);
+}
+
+TEST_F(Vulkan, TheApplicationsCommandsFollowAFlush) {
+  const Application::Buffer buffer = application.make_buffer(8);
+  const List results{put({5}), put({1, 2})};
+  kIncrement({results[1]});
+  vk::flush(device());
+  const vk::BufferOffset place = vk::locate(results[1]);
+  const VkBufferCopy region{place.offset, 0, 8};
+  const VkCommandBuffer commands = application.begin();
+  vkCmdCopyBuffer(commands, place.buffer, buffer.handle, 1, &region);
+  Application::end(commands);
+  application.run(commands);
+  EXPECT_EQ(read(vk::tensor(device(), {buffer.handle}, kFloat, {2})), (Floats{2, 3}));
+}
+
+TEST_F(Vulkan, BadPlacesAndStreamsAreRefused) {
+  const VkBuffer buffer = application.make_buffer(1024).handle;
+  const auto refused = expect_error<lw::ValueError>;
+  refused("buffer is null", [&] { vk::tensor(device(), {}, kFloat, {1}); });
+  refused("multiple of 4", [&] { vk::tensor(device(), {buffer, 2}, kFloat, {1}); });
+  refused("leave a buffer", [&] { vk::tensor(device(), {buffer, 4}, kFloat, {256}); });
+  refused("leave a buffer", [&] { vk::tensor(device(), {buffer, 0}, kFloat, {2}, {-1}); });
+  refused("must be a Vulkan device", [&] { vk::tensor({}, {buffer}, kFloat, {1}); });
+  refused("commands is null", [&] { vk::Recording(device(), VK_NULL_HANDLE); });
+  refused("stream must be", [&] { kIncrement({put({1})}, {.stream = {this}}); });
+  const vk::Recording recording(device(), application.begin());
+  refused("is a Recording", [&] { put({1}).to({}, recording); });
+  refused("is a Recording", [&] { lw::synchronize(device(), recording); });
+  info.queue_family = 99;
+  refused("queue_family is 99", [&] { vk::AdoptedDevice{info}; });
+  info.queue = VK_NULL_HANDLE;
+  refused("queue is null", [&] { vk::AdoptedDevice{info}; });
+}
+
+// The validation layers cannot see what a kernel reaches through an address.
+TEST_F(Vulkan, CallsShareASubmissionAndBarriersPartThem) {
+  const List xs{put({1}), put({2})};
+  spy.commands.clear();
+  kIncrement({xs[0]});
+  kIncrement({xs});
+  const lw::Tensor total = lw::norm(xs[0], 1);
+  vk::flush(device());
+  EXPECT_EQ(spy.commands,
+            "BPD"
+            "BUBPD"
+            "BPDBPD"
+            "BS");
+  EXPECT_EQ(read(total), Floats{3});
+}
+
+TEST_F(Vulkan, ABufferLivesUntilItsWorkHasEnded) {
+  const VkBuffer buffer = application.make_buffer(4).handle;
+  std::shared_ptr<void> owner = std::make_shared<int>();
+  const std::weak_ptr<void> watched = owner;
+  kIncrement({vk::tensor(device(), {buffer}, kFloat, {1}, {}, std::move(owner))});
+  EXPECT_FALSE(watched.expired());
+  lw::synchronize(device());
+  EXPECT_TRUE(watched.expired());
+}
+
+TEST_F(Vulkan, TheQueuesLockIsHeldAroundEachSubmission) {
+  std::mutex mutex;
+  info.queue_mutex = &mutex;
+  int held = 0;
+  const auto is_free = [&] { return std::unique_lock(mutex, std::try_to_lock).owns_lock(); };
+  device();
+  spy.on_submit = [&] { held += std::async(std::launch::async, is_free).get() ? 0 : 1; };
+  EXPECT_EQ(read(put({1})), Floats{1});
+  EXPECT_EQ(held, 2);
+  EXPECT_TRUE(is_free());
+}
+
+TEST_F(Vulkan, KernelsAreCompiledAheadOfUse) {
+  const lw::Tensor x = put({1});
+  const int before = spy.pipelines;
+  kIncrement({x}, {.stream = vk::compile_only()});
+  EXPECT_EQ(spy.pipelines, before + 1);
+  EXPECT_EQ(read(x), Floats{1});
+  kIncrement({put({1, 2, 3})});
+  EXPECT_EQ(spy.pipelines, before + 1);
+}
+
+TEST_F(Vulkan, ARecordingKeepsItsTablesAndTensors) {
+  const List recorded{put({0}), put({10, 20})};
+  const lw::Tensor total = put({0}).as_strided({}, {});
+  const VkCommandBuffer commands = application.begin();
+  const vk::Recording recording(device(), commands);
+  kIncrement({recorded}, {.stream = recording});
+  {
+    const List temporary = lw::relu(recorded, {.stream = recording});
+    lw::norm(temporary, 1, false, {.out = total, .stream = recording});
+  }
+  Application::end(commands);
+  EXPECT_EQ(read(recorded[0]), Floats{0});
+
+  // These would take the temporary's memory, and they bind the same plan to other tables.
+  const List others{put({7}), put({7, 7})};
+  for (int replay = 1; replay <= 3; ++replay) {
+    kIncrement({others});
+    lw::synchronize(device());
+    application.run(commands);
+    EXPECT_EQ(read(total), Floats{30.0F + 3 * replay});
+    EXPECT_EQ(read(others[1]), Floats(2, 7 + replay));
+  }
+}
+
+TEST_F(Vulkan, AReplayedStepGivesTheCpusBits) {
+  Floats start{1, -2, 3};
+  Floats gradient{4e37F, 1e36F, -3e35F};
+  const lw::ScalerOptions growing{.init_scale = 1e37F, .growth_interval = 2};
+  lw::AdamW replayed({put(start)});
+  lw::GradScaler scaler(device(), growing);
+  const VkCommandBuffer commands = application.begin();
+  const vk::Recording recording(device(), commands);
+  replayed.step(put(gradient), scaler, recording);
+  scaler.update(recording);
+  Application::end(commands);
+
+  lw::AdamW on_host({{start.data(), kFloat, {3}}});
+  lw::GradScaler host_scaler({}, growing);
+  for (int step = 0; step < 5; ++step) {
+    application.run(commands);
+    on_host.step(lw::Tensor(gradient.data(), kFloat, {3}), host_scaler);
+    host_scaler.update();
+  }
+  EXPECT_EQ(read(replayed.state("step")[0]), Floats{5});
+  EXPECT_EQ(read(replayed.params()[0]), start);
+  EXPECT_EQ(read(scaler.scale()), Floats{4e37F});
+}
+
+TEST_F(Vulkan, TenThousandTensorsShareAnAllocationAndADispatch) {
+  List tensors;
+  for (int i = 0; i < 10000; ++i) {
+    tensors.push_back(lw::Tensor::empty({1 + i % 100}, kFloat, device()));
+  }
+  const lw::Kernel fill = lw::kernel("fill", {"x"}, {"a"}, [](auto x, auto a) { assign(x, a); });
+  std::vector<lw::Scalar> numbers;
+  for (int i = 0; i < 10000; ++i) numbers.emplace_back(i);
+  fill({tensors, numbers});
+  EXPECT_EQ(std::ranges::count(spy.commands, 'D'), 1);
+  EXPECT_LE(spy.allocations, 2);
+  for (int i = 9999; i >= 0; i -= 101) EXPECT_EQ(read(tensors[i]), Floats(1 + i % 100, i));
+}
+
+TEST_F(Vulkan, DispatchesStayWithinTheLimitOnWorkgroups) {
+  spy.most_workgroups = 3;
+  const List xs{put(Floats(50000, 1)), put(Floats(9000, 2))};
+  kIncrement({xs});
+  EXPECT_EQ(read(lw::norm(xs, 1)), Floats{127000});
+  EXPECT_EQ(spy.widest_dispatch, 3);
+}
+
+TEST_F(Vulkan, AMissingFeatureIsNamed) {
+  const auto refused = expect_error<lw::DeviceError>;
+  info.enabled = {.bufferDeviceAddress = true};
+  refused("lacks the feature shaderInt64", [&] { device(); });
+  info.enabled.shaderInt64 = true;
+  const auto use = [&](lw::DType dtype) { kIncrement({lw::Tensor::empty({1}, dtype, device())}); };
+  refused("needs the feature shaderFloat64", [&] { use(lw::DType::Float64); });
+  refused("needs the feature storageBuffer16BitAccess", [&] { use(lw::DType::Float16); });
+  refused("needs the feature storageBuffer8BitAccess", [&] { use(lw::DType::Int8); });
+  EXPECT_EQ(read(lw::norm(put({3, 4}))), Floats{5});
+}
+
+TEST_F(Vulkan, ExhaustedMemoryIsReportedAndWaitedFor) {
+  const auto make = [&](int64_t count) { return lw::Tensor::empty({count}, kFloat, device()); };
+  expect_error<lw::OutOfMemory>("past the allocation limit", [&] { make(int64_t{1} << 42); });
+  constexpr int64_t kLarge = 20 << 20;
+  lw::Tensor first = make(kLarge);
+  spy.most_allocations = spy.allocations;
+  expect_error<lw::OutOfMemory>("the device is out of memory", [&] { make(kLarge); });
+
+  kIncrement({first.as_strided({1}, {1})});
+  first = {};  // still in use by the device
+  EXPECT_NO_THROW(make(kLarge));
+}
+
+TEST_F(Vulkan, ALostDeviceStaysLost) {
+  const lw::Tensor x = put({1});
+  kIncrement({x});
+  spy.is_lost = true;
+  expect_error<lw::DeviceError>("the device is lost", [&] { read(x); });
+  spy.is_lost = false;
+  expect_error<lw::DeviceError>("the device is lost", [&] { kIncrement({x}); });
+}
+
+TEST_F(Vulkan, ATensorMayOutliveItsDevice) {
+  const lw::Tensor x = put({1});
+  kIncrement({x});
+  adopted.reset();
+  expect_error<lw::DeviceError>("given back", [&] { kIncrement({x}); });
+}
+
+void write_twice_without_a_barrier() {
+  Application application;
+  const VkBuffer buffer = application.make_buffer(4).handle;
+  const VkCommandBuffer commands = application.begin();
+  vkCmdFillBuffer(commands, buffer, 0, 4, 1);
+  vkCmdFillBuffer(commands, buffer, 0, 4, 2);
+}
+
+TEST(ValidationDeathTest, AHazardEndsTheProcess) {
+  if (std::getenv("VK_INSTANCE_LAYERS") == nullptr) GTEST_SKIP() << "no layer was asked for";
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(write_twice_without_a_barrier(), testing::KilledBySignal(SIGTRAP), "");
+}
+
+}  // namespace
