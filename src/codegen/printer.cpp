@@ -117,8 +117,9 @@ class Printer {
       case Op::Load: return reinterpret(mover_.loaded(imm), word, node.type);
       case Op::RowWord: return text("TABLE(row + ", Program::column_word(imm), "u)");
       case Op::GroupWord: return text("TABLE(group + ", imm, "u)");
+      // The terms share no bit. Unlike a sum, this lets a hash of them start once for the thread.
       case Op::IndexLow:
-        return text("TO(u32, base) + at + u * ", mover_.pass() / mover_.runs(), "u + j");
+        return text("(TO(u32, base) | at) ^ (u * ", mover_.pass() / mover_.runs(), "u + j)");
       case Op::IndexHigh: return "TO(u32, begin >> 32)";
       case Op::Chunk: return "chunk";
       case Op::Code: return "THREAD";

@@ -60,11 +60,10 @@ V<uint32_t> float32_to_bfloat16(V<uint32_t> bits, CastSpec spec, V<uint32_t> noi
   return select(x == x, bits >> 16u, V<uint32_t>(uint32_t(to.nan_code())));
 }
 
-/// Whether a magnitude rounds away from zero. `offset` is its fraction, less one from a half up:
-/// that fits an int32 when scaled, and wraps to the same 32 bits.
+/// Whether a magnitude with this fraction rounds away from zero.
 template <template <class> class V>
-auto noise_carries(V<float> offset, V<uint32_t> noise) {
-  return bit_cast<uint32_t>(convert<int32_t>(offset * 0x1p32f)) > ~noise;
+auto noise_carries(V<float> fraction, V<uint32_t> noise) {
+  return convert<uint32_t>(fraction * 0x1p32f) > ~noise;
 }
 
 /// The code of a magnitude that is at most the value of `to.overflow_code()`. A directed mode
@@ -87,12 +86,10 @@ V<uint32_t> float32_magnitude_to_code(V<uint32_t> magnitude, FloatFormat to, Rou
   }
   const U inverse_spacing = U(uint32_t(2 * 127 + to.mantissa_bits) << 23) - binade;
   const V<float> units = bit_cast<float>(magnitude) * bit_cast<float>(inverse_spacing);
-  const U code = bit_cast<uint32_t>(convert<int32_t>(units)) + ((binade - min_normal) >> dropped);
+  const V<int32_t> whole = convert<int32_t>(units);
+  const U code = bit_cast<uint32_t>(whole) + ((binade - min_normal) >> dropped);
   if (rounding != Rounding::Stochastic) return code;
-
-  // Setting the last bit sends ties up.
-  const V<float> nearest = (bit_cast<float>(bit_cast<uint32_t>(units) | 1u) + 0x1p23f) - 0x1p23f;
-  return select(noise_carries(units - nearest, noise), code + 1u, code);
+  return select(noise_carries(units - convert<float>(whole), noise), code + 1u, code);
 }
 
 /// To float16 or a float of 8 bits.
@@ -152,8 +149,7 @@ V<int32_t> round_float32_to_int32(V<uint32_t> bits, bool narrow, Rounding roundi
     const auto below = bits > (bit_cast<uint32_t>(truncated) | kFloat32Sign);
     return whole + select(below, V<int32_t>(-1), zero);
   }
-  const V<float> fraction = abs(x - truncated);
-  const auto away = noise_carries(select(fraction < 0.5f, fraction, fraction - 1.0f), noise);
+  const auto away = noise_carries(abs(x - truncated), noise);
   return whole + select(away, bit_cast<int32_t>(spread_top_bit(bits) | 1u), zero);
 }
 

@@ -59,7 +59,7 @@ Plain<To> bit_cast(Plain<From> x) {
   return std::bit_cast<To>(x.raw);
 }
 
-/// Integers wrap or extend; int32 to float rounds to nearest; float to int32 truncates, in range.
+/// Integers wrap or extend; int32 to float rounds to nearest; float to integer truncates, in range.
 template <class To, class From>
 Plain<To> convert(Plain<From> x) {
   return static_cast<To>(x.raw);

@@ -93,6 +93,8 @@ template <class To, class From>
 Simd<To> convert(Simd<From> x) {
   if constexpr (Simd<To>::kIsFloat == Simd<From>::kIsFloat) {
     return bit_cast<To>(x);
+  } else if constexpr (std::is_same_v<To, uint32_t>) {
+    return bit_cast<To>(convert<int32_t>(select(x < 0x1p31f, x, x - 0x1p32f)));
 #if HWY_TARGET == HWY_AVX2
   } else if constexpr (std::is_same_v<To, int32_t>) {
     // Highway would correct the values out of range, which no caller has.

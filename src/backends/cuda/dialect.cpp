@@ -101,13 +101,16 @@ std::string by_pair(const CastSpec& spec) {
               "65536u); return y;");
 }
 
-/// The hardware always saturates. The code after the largest finite one is the overflow's.
+/// The hardware always saturates. The code after the largest finite one is the overflow's; as one
+/// block of PTX, stepping to it takes two instructions rather than four.
 std::string to_float8(const CastSpec& spec) {
   const bool e4m3 = spec.to == DType::Float8E4M3FN;
-  const std::string_view overflow = e4m3 ? " + (fabsf(x) > 464.0f)" : " + (fabsf(x) >= 61440.0f)";
-  return text("u16 y; asm(\"cvt.rn.satfinite.", e4m3 ? "e4m3" : "e5m2",
-              "x2.f32 %0, %1, %2;\" : \"=h\"(y) : \"f\"(0.0f), \"f\"(x)); return (u32)y",
-              spec.saturate ? "" : overflow, ";");
+  const std::string overflow =
+      text(" .reg .pred p; .reg .f32 a; abs.f32 a, %1; setp.",
+           e4m3 ? "gt.f32 p, a, 464.0" : "ge.f32 p, a, 61440.0", "; @p add.u32 %0, %0, 1;");
+  return text("u32 y; asm(\"{ .reg .b16 h; cvt.rn.satfinite.", e4m3 ? "e4m3" : "e5m2",
+              "x2.f32 h, 0f00000000, %1; mov.b32 %0, {h, 0};", spec.saturate ? "" : overflow,
+              " }\" : \"=r\"(y) : \"f\"(x)); return y;");
 }
 
 std::string from_float8(DType from) {
