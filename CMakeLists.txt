@@ -17,7 +17,6 @@ add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-semanti
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h REQUIRED)
-find_library(HIGHWAY_LIBRARY hwy REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS
   src/core/*.cpp src/graph/*.cpp src/codegen/*.cpp src/plan/*.cpp src/ops/*.cpp src/verify/*.cpp
@@ -31,7 +30,7 @@ target_include_directories(lanewise
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src ${HIGHWAY_INCLUDE_DIR})
-target_link_libraries(lanewise PRIVATE ${HIGHWAY_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(lanewise PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # The interpreter's plain loops are left to the vectorizer.
 file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/interpreter.cpp src/verify/*.cpp)
 set_source_files_properties(${vectorized} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
@@ -50,6 +49,8 @@ if(LANEWISE_TESTS)
   enable_testing()
   include(tests/variant.cmake)
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
+  add_subdirectory(tests/install)
   add_subdirectory(tests/hip)
   add_subdirectory(examples/cpp)
   add_subdirectory(examples/cuda)

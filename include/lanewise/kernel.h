@@ -19,6 +19,7 @@
 namespace lanewise {
 
 inline constexpr int kMaxParameters = 64;
+inline constexpr size_t kMaxListLength = 1 << 24;
 
 /// A number, a one-element tensor on the device, or nothing. A new number compiles nothing.
 struct Scalar {

@@ -58,7 +58,6 @@ View Caller::other_view(nb::handle object) {
     exchange_ = exchange;
     if (!reader_.read(reader_.impl_of(object.ptr()), view)) {
       view = describe(*exchange, object);
-      refuse_negated(object);
       reader_.learn(object, view);
     }
   } else {

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include "core/shape.h"
 #include "core/text.h"
 
 namespace lanewise {
@@ -71,6 +72,20 @@ Tensor from_numpy(nb::handle array) {
                  (found.flags & ArrayStruct::kWritable) != 0,
                  {}},
                 array);
+}
+
+/// DLPack does not tell that PyTorch negates a view lazily, or has freed the storage under it.
+void refuse_unusable(nb::handle object, const View& view) {
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  static const nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
+  if (!nb::hasattr(object.type(), is_neg)) return;
+  if (object.attr(is_neg)().is(Py_True)) {
+    throw TypeError("is a negated view; resolve_neg() gives its values");
+  }
+  const auto offset = nb::cast<uintptr_t>(object.attr(storage_offset)()) * size_of(view.dtype);
+  if (reinterpret_cast<uintptr_t>(view.data) == offset && count_of(shape_of(view)) != 0) {
+    throw ValueError("has no memory");
+  }
 }
 
 }  // namespace
@@ -152,25 +167,20 @@ nb::handle owner_of(const Tensor& tensor) {
 
 View describe(const dlpack::Exchange& exchange, nb::handle object) {
   dlpack::Description description;
-  if (exchange.describe(object.ptr(), &description) == 0) return dlpack::view_of(description);
+  if (exchange.describe(object.ptr(), &description) == 0) {
+    const View view = dlpack::view_of(description);
+    refuse_unusable(object, view);
+    return view;
+  }
   const nb::python_error error;
   throw TypeError(
       nb::cast<std::string>(interop().attr("why_unreadable")(object, first_line(error))));
-}
-
-void refuse_negated(nb::handle object) {
-  static PyObject* const name = PyUnicode_InternFromString("is_neg");
-  if (PyObject_HasAttr(reinterpret_cast<PyObject*>(Py_TYPE(object.ptr())), name) == 0) return;
-  const nb::object answer = nb::steal(PyObject_CallMethodNoArgs(object.ptr(), name));
-  if (!answer.is_valid()) throw nb::python_error();
-  if (answer.is(Py_True)) throw TypeError("is a negated view; resolve_neg() gives its values");
 }
 
 Tensor to_tensor(nb::handle object) {
   if (nb::isinstance<Tensor>(object)) return nb::cast<Tensor>(object);
   if (is_numpy(object)) return from_numpy(object);
   if (const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()))) {
-    refuse_negated(object);
     return owning(describe(*exchange, object), object);
   }
   if (!nb::hasattr(object, "__dlpack__")) {

@@ -39,9 +39,6 @@ Tensor to_tensor(nb::handle object);
 /// The same, borrowed, for a type that has an exchange.
 View describe(const dlpack::Exchange& exchange, nb::handle object);
 
-/// PyTorch negates some views lazily, and DLPack does not tell of it.
-void refuse_negated(nb::handle object);
-
 nb::tuple to_tuple(std::span<const int64_t> numbers);
 
 }  // namespace lanewise

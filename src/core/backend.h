@@ -45,8 +45,6 @@ class Runtime {
   virtual ~Runtime() = default;
 
   virtual std::string description() const = 0;
-  /// Whether transposed operands should be walked in square tiles.
-  virtual bool prefers_tiles() const { return true; }
 
   /// Whether the hardware runs a cast that is not a plain one. `uncorrected` asks instead whether
   /// it has an instruction at all, whatever its answers: what a node marked kUncorrected runs.

@@ -10,6 +10,10 @@ namespace lanewise {
 using Spread = Slot::Spread;
 
 bool Arguments::take_slot(int slot, const Argument& argument) {
+  if (argument.size() > kMaxListLength) {
+    fail<ValueError>(name(slot), " has ", argument.size(), " items, but the limit is ",
+                     kMaxListLength);
+  }
   Slot& into = given_[slot];
   try {
     return into.take(argument);

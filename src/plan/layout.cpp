@@ -162,14 +162,14 @@ Layout lay_out(const Dimensions& shape, std::span<const View> operands, const Vi
   return row;
 }
 
-Walk choose_walk(const Program& program, std::span<Layout> rows, bool may_tile) {
+Walk choose_walk(const Program& program, std::span<Layout> rows) {
   constexpr int kVectorBytes = 16;
   const int operands = static_cast<int>(program.operands.size());
   const bool order_matters = program.has_reductions() || program.graph.contains(Op::IndexLow);
   Walk walk;
-  walk.tiled = may_tile && !order_matters && std::ranges::all_of(rows, [](const Layout& row) {
-                 return transposed_dimension(row).has_value();
-               });
+  walk.tiled = !rows.empty() && !order_matters && std::ranges::all_of(rows, [](const Layout& row) {
+    return transposed_dimension(row).has_value();
+  });
   if (walk.tiled) {
     for (Layout& row : rows) {
       const int second = transposed_dimension(row).value_or(1);

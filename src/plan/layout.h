@@ -55,6 +55,6 @@ struct Layout {
 Layout lay_out(const Dimensions& shape, std::span<const View> operands, const View& leader);
 
 /// The fastest walk that serves every row. A tiled one reorders the rows' dimensions.
-Walk choose_walk(const Program& program, std::span<Layout> rows, bool may_tile);
+Walk choose_walk(const Program& program, std::span<Layout> rows);
 
 }  // namespace lanewise

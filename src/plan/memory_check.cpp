@@ -5,7 +5,6 @@
 
 #include "core/shape.h"
 #include "plan/layout.h"
-#include "plan/overlap.h"
 
 namespace lanewise {
 namespace {
@@ -91,6 +90,10 @@ void MemoryCheck::check_pair(const Arguments& arguments, const Region& written,
                              arguments.entry_label(other.slot, other.index), ", and is written");
 }
 
+Stripes MemoryCheck::stripes(const Arguments& arguments, const Region& region) {
+  return stripes_of(arguments[region.slot][region.index].view);
+}
+
 void MemoryCheck::check_writes(const Arguments& arguments) {
   written_.clear();
   reach_.clear();
@@ -100,12 +103,41 @@ void MemoryCheck::check_writes(const Arguments& arguments) {
   }
   std::ranges::sort(written_, {},
                     [](const Region& r) { return std::tie(r.begin, r.slot, r.index); });
-  for (size_t i = 0; i < written_.size(); ++i) {
-    for (size_t j = i; j > 0 && reach_[j - 1] > written_[i].begin; --j) {
-      check_pair(arguments, written_[j - 1], written_[i]);
+  const auto continues = [&](size_t comb, size_t i) {
+    const Region& last = written_[i - 1];
+    const Region& next = written_[i];
+    if (last.end <= next.begin) return false;
+    const Stripes before = stripes(arguments, last);
+    const auto [period, width] = stripes(arguments, next);
+    return period == before.period && last.begin + before.width <= next.begin &&
+           next.begin + width <= written_[comb].begin + period;
+  };
+  comb_ends_.resize(written_.size());
+  for (size_t comb = 0, end = 0; comb < written_.size(); comb = end) {
+    for (++end; end < written_.size() && continues(comb, end);) ++end;
+    for (size_t i = comb; i < end; ++i) {
+      for (size_t j = comb; j > 0 && reach_[j - 1] > written_[i].begin; --j) {
+        check_pair(arguments, written_[j - 1], written_[i]);
+      }
+      reach_.push_back(std::max(written_[i].end, i == 0 ? 0 : reach_.back()));
+      comb_ends_[i] = end;
     }
-    reach_.push_back(std::max(written_[i].end, i == 0 ? 0 : reach_.back()));
   }
+}
+
+/// Of a comb's regions from `first` on, those that `read` could meet.
+std::span<const MemoryCheck::Region> MemoryCheck::within_comb(const Arguments& arguments,
+                                                              size_t first,
+                                                              const Region& read) const {
+  const std::span all(&written_[first], comb_ends_[first] - first);
+  if (all.size() == 1) return all;
+  const auto [period, width] = stripes(arguments, read);
+  if (period != stripes(arguments, all[0]).period) return all;
+  const uint64_t phase = (read.begin % period + period - all[0].begin % period) % period;
+  if (phase + width > period) return all;
+  const uint64_t begin = all[0].begin + phase;
+  return {std::ranges::upper_bound(all, begin, {}, &Region::begin) - 1,
+          std::ranges::lower_bound(all, begin + width, {}, &Region::begin)};
 }
 
 void MemoryCheck::check_reads(const Arguments& arguments, int slot) const {
@@ -117,8 +149,10 @@ void MemoryCheck::check_reads(const Arguments& arguments, int slot) const {
     size_t next = std::ranges::upper_bound(reach_, read.begin) - reach_.begin();
     gap_begin = next == 0 ? 0 : reach_[next - 1];
     gap_end = next == written_.size() ? std::numeric_limits<uint64_t>::max() : written_[next].begin;
-    for (; next < written_.size() && written_[next].begin < read.end; ++next) {
-      check_pair(arguments, written_[next], read);
+    for (; next < written_.size() && written_[next].begin < read.end; next = comb_ends_[next]) {
+      for (const Region& written : within_comb(arguments, next, read)) {
+        check_pair(arguments, written, read);
+      }
     }
   });
 }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "plan/arguments.h"
+#include "plan/overlap.h"
 
 namespace lanewise {
 
@@ -43,6 +45,9 @@ class MemoryCheck {
   void for_each_region(const Arguments& arguments, int slot, Visitor visit) const;
   void check_writes(const Arguments& arguments);
   void check_reads(const Arguments& arguments, int slot) const;
+  std::span<const Region> within_comb(const Arguments& arguments, size_t first,
+                                      const Region& read) const;
+  static Stripes stripes(const Arguments& arguments, const Region& region);
   void check_pair(const Arguments& arguments, const Region& written, const Region& other) const;
   bool is_in_place(const Arguments& arguments, const Region& written, const Region& read) const;
 
@@ -52,6 +57,9 @@ class MemoryCheck {
   // Sorted by their beginnings, with the furthest end so far.
   std::vector<Region> written_;
   std::vector<uint64_t> reach_;
+  // A comb is a run of written regions that interleave and cannot meet, as a matrix's columns do.
+  // Trying each pair of them would take quadratic time. For each region, where its comb ends.
+  std::vector<size_t> comb_ends_;
 };
 
 }  // namespace lanewise

@@ -98,6 +98,21 @@ Overlap self_overlap(const View& view) {
   return Overlap::No;
 }
 
+Stripes stripes_of(const View& view) {
+  std::array<int64_t, kMaxRank> strides;
+  for (int d = 0; d < view.rank; ++d)
+    strides[d] = view.shape[d] > 1 ? std::abs(view.strides[d]) : 0;
+  const std::span outer(strides.data(), view.rank);
+  int64_t width = 1;
+  for (auto next = outer.begin(); (next = std::ranges::find(outer, width)) != outer.end();) {
+    width *= view.shape[next - outer.begin()];
+    *next = 0;
+  }
+  const uint64_t bytes = size_of(view.dtype);
+  return {std::reduce(outer.begin(), outer.end(), int64_t{0}, std::gcd<int64_t, int64_t>) * bytes,
+          width * bytes};
+}
+
 Overlap overlap(const View& a, uint64_t a_address, const View& b, uint64_t b_address) {
   Equation difference;
   for (const auto& [view, sign] : {std::pair(&a, 1), std::pair(&b, -1)}) {

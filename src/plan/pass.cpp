@@ -13,12 +13,12 @@ uint64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size;
 }  // namespace
 
 Pass::Pass(const Stage& stage, const Batch& batch, std::vector<Batch::Row> rows,
-           std::span<Layout> layouts, bool may_tile)
+           std::span<Layout> layouts)
     : stage_(&stage),
       batch_(&batch),
       rows_(std::move(rows)),
       layouts_(layouts),
-      walk_(choose_walk(stage.program, layouts, may_tile && !layouts.empty())) {
+      walk_(choose_walk(stage.program, layouts)) {
   walk_.single = rows_.size() == 1;
 }
 
@@ -26,11 +26,6 @@ Program Pass::program() const {
   Program program = stage_->program;
   program.walk = walk_;
   return program;
-}
-
-Program Pass::program_for(bool may_tile) const {
-  std::vector<Layout> layouts(layouts_.begin(), layouts_.end());
-  return Pass(*stage_, *batch_, rows_, layouts, may_tile).program();
 }
 
 uint64_t Pass::count_chunks(size_t row) const {
@@ -75,7 +70,11 @@ Launch Pass::prepare(const Arguments& arguments, Runtime& runtime) {
   row_size_ = format.row_words();
   const size_t first_group = rows_.size() * (1 + row_size_);
   const size_t group_size = batch_->stages->group_words;
-  table_.assign(first_group + (rows_.back().group + 1 - rows_[0].group) * group_size, 0);
+  const size_t words = first_group + (rows_.back().group + 1 - rows_[0].group) * group_size;
+  if (words > std::numeric_limits<int32_t>::max()) {
+    arguments.fail<ValueError>("has more tensors and dimensions than one launch can take");
+  }
+  table_.assign(words, 0);
   filled_for_.assign(stage_->columns.size(), std::numeric_limits<uint64_t>::max());
 
   uint64_t chunks = 0;

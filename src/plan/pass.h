@@ -25,11 +25,9 @@ class Pass {
  public:
   /// `layouts` has one for each row, or none if all are dense.
   Pass(const Stage& stage, const Batch& batch, std::vector<Batch::Row> rows,
-       std::span<Layout> layouts, bool may_tile);
+       std::span<Layout> layouts);
 
   Program program() const;
-  /// The same for another kind of device.
-  Program program_for(bool may_tile) const;
 
   /// Compiles the program, and writes the parts of the table that last.
   Launch prepare(const Arguments& arguments, Runtime& runtime);

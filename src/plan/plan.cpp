@@ -20,7 +20,7 @@ class Plan::State {
     if (arguments_.take(kernel.definition(), call) || planned_for != kernel.cache()->serial) {
       arguments_.check();
       runtime_ = &runtime(arguments_.device());
-      plan(kernel, runtime_->prefers_tiles());
+      plan(kernel);
       launches_.clear();
       for (Pass& pass : passes_) launches_.push_back(pass.prepare(arguments_, *runtime_));
     }
@@ -44,7 +44,7 @@ class Plan::State {
     std::vector<std::string> sources;
     sources.reserve(passes_.size());
     for (const Pass& pass : passes_) {
-      sources.push_back(backend.emit(pass.program_for(&backend != backends()[0]), target));
+      sources.push_back(backend.emit(pass.program(), target));
     }
     return sources;
   }
@@ -53,7 +53,7 @@ class Plan::State {
   friend class Plan;
   using Kind = Result::Kind;
 
-  void plan(const Kernel& kernel, bool may_tile) {
+  void plan(const Kernel& kernel) {
     passes_.clear();
     batches_.clear();
     results_.clear();
@@ -67,7 +67,7 @@ class Plan::State {
     plan_reduced_results();
     memory_.plan(arguments_, uses_);
     plan_scratch();
-    plan_passes(may_tile);
+    plan_passes();
   }
 
   /// Empty lists have no dtypes. A kernel that takes float32 still gives its totals.
@@ -181,11 +181,10 @@ class Plan::State {
     scratch_.bytes += arguments_.rows() * scratch_.carried_bytes;
   }
 
-  void plan_passes(bool may_tile) {
+  void plan_passes() {
     const auto add = [&](const std::optional<Stage>& stage, const Batch& batch,
                          std::vector<Batch::Row> rows, std::span<Layout> layouts = {}) {
-      if (stage && !rows.empty())
-        passes_.emplace_back(*stage, batch, std::move(rows), layouts, may_tile);
+      if (stage && !rows.empty()) passes_.emplace_back(*stage, batch, std::move(rows), layouts);
     };
     const std::vector<uint64_t>& firsts = scratch_.first_chunks;
     for (const Batch& batch : batches_) add(batch.stages->prologue, batch, batch.rows);

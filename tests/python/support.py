@@ -3,6 +3,9 @@
 import functools
 import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -23,6 +26,17 @@ def is_on_the_host(device):
 def is_thinned(device):
     """Such a driver is slow, so it gets a part of each sweep, unless LANEWISE_TEST_ALL=1."""
     return is_on_the_host(device) and os.environ.get("LANEWISE_TEST_ALL") != "1"
+
+
+def python(*arguments):
+    """The output of another Python process, which must succeed."""
+    folders = [str(Path(lw.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def put(array, device):

@@ -1,27 +1,13 @@
 """Living in someone else's process: imports, threads, fork and memory."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import lanewise as lw
-from support import assert_same_bits, put, scalar, tree_sum
-
-
-def python(*arguments):
-    folders = [str(Path(lw.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
-    done = subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from support import assert_same_bits, put, python, scalar, tree_sum
 
 
 def test_the_command_lists_every_device():

@@ -4,6 +4,8 @@
 // Older x86 targets round a fused multiply-add twice, and SVE's vectors cannot be class members.
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 #define HWY_COMPILE_ALL_ATTAINABLE
+// Only the headers are used, so that a wheel needs no libhwy. Highway's assertions would.
+#define HWY_IS_DEBUG_BUILD 0
 
 #include <algorithm>
 #include <array>

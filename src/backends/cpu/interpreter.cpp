@@ -125,7 +125,8 @@ Interpreter::Interpreter(const Routine& routine, const Launch& launch, int64_t c
                  ->bytes.data()),
       shares_(thread_memory<Share>(routine.body.size())),
       registers_(thread_memory<Register>(routine.registers)),
-      values_(thread_memory<uint64_t>(program_.graph.size() + 1) + 1) {  // kNone can be read
+      values_(thread_memory<uint64_t>(program_.graph.size() + 1) + 1),  // kNone can be read
+      square_(program_.walk.tiled ? row_size_ : 0) {
   for (const auto& [id, index, bytes] : routine.buffered) {
     registers_[id] = {buffer(index), kBlock * bytes};
   }
@@ -316,6 +317,30 @@ void Interpreter::run_elements(int64_t begin, int64_t end) {
   }
 }
 
+// A square of a tiled walk is a small row of its own, whose lines stay in the caches.
+void Interpreter::run_square() {
+  const auto size = [&](int d) { return static_cast<int64_t>(row_[program_.size_word(d)]); };
+  const auto chunk = static_cast<int64_t>(chunk_);
+  const int64_t across = (size(0) + kTileSide - 1) / kTileSide;
+  const int64_t down = (size(1) + kTileSide - 1) / kTileSide;
+  const int64_t x = chunk % across * kTileSide;
+  const int64_t y = chunk / across % down * kTileSide;
+  const int64_t corner = (chunk / across / down * size(1) + y) * size(0) + x;
+  const int64_t width = std::min<int64_t>(size(0) - x, kTileSide);
+  const int64_t height = std::min<int64_t>(size(1) - y, kTileSide);
+
+  square_.assign(row_, row_ + row_size_);
+  square_[program_.size_word(0)] = width;
+  square_[program_.size_word(1)] = height;
+  for (int k = 0; const int bytes : program_.operands) {
+    square_[Program::column_word(k)] += Cursor(program_, row_, k, corner).offset() * bytes;
+    ++k;
+  }
+  const uint64_t* const whole = std::exchange(row_, square_.data());
+  run_elements(0, width * height);
+  row_ = whole;
+}
+
 void Interpreter::run(uint32_t first_chunk, uint32_t end_chunk) {
   const std::span firsts = launch_.table.first(launch_.rows);
   size_t row = std::ranges::upper_bound(firsts, first_chunk) - firsts.begin() - 1;
@@ -327,7 +352,9 @@ void Interpreter::run(uint32_t first_chunk, uint32_t end_chunk) {
     if (skipped_) continue;
     const auto count = static_cast<int64_t>(row_[Program::kCountWord]);
     const auto begin = static_cast<int64_t>(chunk_) * chunk_size_;
-    if (program_.has_elements) {
+    if (program_.walk.tiled) {
+      run_square();
+    } else if (program_.has_elements) {
       run_elements(begin, program_.whole_rows ? count : std::min(count, begin + chunk_size_));
     }
     evaluate_all(routine_.tail);

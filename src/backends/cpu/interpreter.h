@@ -31,6 +31,7 @@ class Interpreter {
   std::byte* lanes(size_t reduction) const;
   void evaluate_all(const std::vector<Id>& nodes);
   void run_head();
+  void run_square();
   void run_elements(int64_t begin, int64_t end);
   void run_tile(int64_t begin, size_t count);
   template <bool kBack>
@@ -51,6 +52,7 @@ class Interpreter {
   Share* shares_;
   Register* registers_;
   uint64_t* values_;
+  std::vector<uint64_t> square_;
 
   const uint64_t* row_ = nullptr;
   uint64_t chunk_ = 0;

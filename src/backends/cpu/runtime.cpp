@@ -85,7 +85,6 @@ class CpuRuntime : public Runtime {
     return text(get_simd_target(), ", ", get_num_threads(), " threads; this CPU can run ",
                 join(simd_targets()));
   }
-  bool prefers_tiles() const override { return false; }
   bool converts(const CastSpec& spec, bool /*uncorrected*/) const override {
     return is_float16_nearest(spec) && cast_step(current_target(), spec) != nullptr;
   }

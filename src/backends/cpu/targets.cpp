@@ -1,7 +1,7 @@
 // The choice of SIMD target.
 #include "backends/cpu/highway.h"
 
-#include <hwy/targets.h>
+#include <hwy/detect_targets.h>
 
 #include <atomic>
 
@@ -17,8 +17,21 @@ using cpu::Target;
 constexpr std::array<std::string_view, cpu::kTargetCount> kNames{"avx512", "avx2", "neon",
                                                                  "portable"};
 
+/// Highway's targets that this CPU and its operating system support.
+int64_t supported_targets() {
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  return (avx2 ? HWY_AVX2 : 0) | (avx512 ? HWY_AVX3 : 0);
+#else
+  return HWY_NEON;
+#endif
+}
+
 std::vector<Target> runnable_targets() {
-  const int64_t runnable = hwy::SupportedTargets() & HWY_TARGETS;
+  const int64_t runnable = supported_targets() & HWY_TARGETS;
   std::vector<Target> targets;
   if ((runnable & HWY_AVX3) != 0) targets.push_back(Target::Avx512);
   if ((runnable & HWY_AVX2) != 0) targets.push_back(Target::Avx2);

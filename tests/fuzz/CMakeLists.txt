@@ -1,0 +1,10 @@
+# With libFuzzer's instrumentation the fuzzer makes the inputs; otherwise a seeded generator does.
+add_executable(fuzz_planner planner.cpp)
+target_link_libraries(fuzz_planner PRIVATE lanewise)
+set_target_properties(fuzz_planner PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+  target_link_options(fuzz_planner PRIVATE -fsanitize=fuzzer)
+else()
+  target_sources(fuzz_planner PRIVATE seeded.cpp)
+  add_test(NAME fuzz_planner COMMAND fuzz_planner)
+endif()
