@@ -1,0 +1,106 @@
+"""ONNX's node tests, through the equivalents that docs/operations.md gives."""
+
+import importlib
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case import node as node_cases
+
+import lanewise as lw
+from support import put
+
+
+@lw.kernel
+def hard_sigmoid(x, *, alpha=0.2, beta=0.5):
+    return lw.clamp(alpha * x + beta, 0, 1)
+
+
+@lw.kernel
+def shrink(x, *, lambd=0.5, bias=0.0):
+    return lw.hardshrink(x, lambd) - lw.where(abs(x) > lambd, bias * lw.sign(x), 0)
+
+
+def clip(x, low=None, high=None):
+    return x if low is None and high is None else lw.clamp(x, low, high)
+
+
+def swish(x, alpha=1.0):
+    assert alpha == 1
+    return lw.silu(x)
+
+
+def split_axis(x, axis, size):
+    """A view with runs of `size` along `axis` as a dimension of their own."""
+    shape, strides = list(x.shape), list(x.strides)
+    shape[axis : axis + 1] = shape[axis] // size, size
+    strides[axis : axis + 1] = strides[axis] * size, strides[axis]
+    return x.as_strided(shape, strides)
+
+
+def broadcasting(x, parameters, axis=1, block_size=0):
+    """ONNX names an axis, and lanewise broadcasts."""
+    if block_size:
+        return split_axis(x, axis, block_size), *(split_axis(p, axis, 1) for p in parameters)
+    ones = (1,) * (len(x.shape) - 1 - axis)
+    return x, *(p.as_strided(p.shape + ones, p.strides + ones) for p in parameters)
+
+
+def quantize_linear(x, scale, zero_point, **attributes):
+    return lw.quantize(*broadcasting(x, (scale, zero_point), **attributes), zero_point.dtype).codes
+
+
+def dequantize_linear(codes, scale, zero_point, **attributes):
+    return lw.dequantize(lw.Quantized(*broadcasting(codes, (scale, zero_point), **attributes)))
+
+
+OURS = {
+    "Abs": lw.abs,
+    "Clip": clip,
+    "DequantizeLinear": dequantize_linear,
+    "Gelu": lambda x, approximate=b"none": lw.gelu(x, approximate.decode()),
+    "HardSigmoid": hard_sigmoid,
+    "HardSwish": lw.hardswish,
+    "LeakyRelu": lambda x, alpha=0.01: lw.leaky_relu(x, alpha),
+    "QuantizeLinear": quantize_linear,
+    "Relu": lw.relu,
+    "Shrink": shrink,
+    "Sigmoid": lw.sigmoid,
+    "Swish": swish,
+    "Tanh": lw.tanh,
+    "ThresholdedRelu": lambda x, alpha=1.0: lw.threshold(x, alpha, 0),
+    "Where": lw.where,
+}
+
+
+def to_numpy(x):
+    return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
+def cases_of(operator):
+    # Each module adds its cases when imported. ONNX's own collector would import hundreds.
+    importlib.import_module(f"{node_cases.__name__}.{operator.lower()}")
+    for case in node_cases._NodeTestCases:
+        node = case.model.graph.node[0]
+        if node.op_type != operator or "_expanded" in case.name:
+            continue
+        inputs, [output] = ([to_numpy(x) for x in part] for part in case.data_sets[0])
+        codes = {"QuantizeLinear": output, "DequantizeLinear": inputs[0]}.get(operator)
+        if codes is None or codes.dtype in (np.int8, np.uint8):
+            yield case, node, inputs, output
+
+
+@pytest.mark.parametrize("operator", OURS)
+def test_node_cases(device, operator):
+    cases = list(cases_of(operator))
+    assert cases
+    for case, node, inputs, expected in cases:
+        given = (put(x, device) for x in inputs)
+        arguments = [next(given) if name else None for name in node.input]
+        attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        found = OURS[operator](*arguments, **attributes).numpy()
+        if "block_size" in attributes:
+            found = found.reshape(expected.shape)
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape), case.name
+        rtol = case.rtol if expected.dtype.kind == "f" else 0
+        np.testing.assert_allclose(found, expected, rtol, case.atol, err_msg=case.name)

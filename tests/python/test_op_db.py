@@ -1,0 +1,68 @@
+"""PyTorch's own samples for the activations and `where`, against PyTorch's results."""
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import lanewise as lw
+
+FUNCTIONAL = "hardtanh threshold relu relu6 leaky_relu hardshrink hardswish hardsigmoid gelu silu"
+OURS = {
+    "abs": lw.abs,
+    "clamp": lw.clamp,
+    "clamp_min": lambda x, low: lw.clamp(x, min=low),
+    "clamp_max": lambda x, high: lw.clamp(x, max=high),
+    "sigmoid": lw.sigmoid,
+    "tanh": lw.tanh,
+    "where": lambda a, condition, b: lw.where(condition, a, b),
+    **{f"nn.functional.{name}": getattr(lw, name) for name in FUNCTIONAL.split()},
+}
+OPS = {op.name: op for op in op_db if op.name in OURS and not op.variant_test_name}
+
+
+def samples(op, device, dtype):
+    torch.manual_seed(0)
+    for sample in op.reference_inputs(device, dtype):
+        arguments = sample.input, *sample.args
+        if not any(isinstance(x, complex) for x in arguments):
+            yield arguments, sample.kwargs
+
+
+def expected_of(op, arguments, keywords):
+    """PyTorch's result, but for the differences that docs/operations.md lists."""
+    name, x = op.name.rpartition(".")[2], arguments[0]
+    if name == "hardshrink":
+        return op(x, abs(keywords.get("lambd", 0.5)))
+    if name in ("hardtanh", "threshold") and float in map(type, keywords.values()):
+        return op(x.to(torch.result_type(x, 0.5)), **keywords)
+    expected = op(*arguments, **keywords)
+    if name in ("gelu", "silu", "hardswish"):
+        return torch.where(x.isinf(), x.relu(), expected)
+    return expected
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_samples(torch_device, name):
+    op, checked = OPS[name], 0
+    for dtype in op.supported_dtypes(torch.device(torch_device).type):
+        if dtype.is_complex:
+            continue
+        for arguments, keywords in samples(op, torch_device, dtype):
+            torch.testing.assert_close(
+                OURS[name](*arguments, **keywords),
+                expected_of(op, arguments, keywords),
+                equal_nan=True,
+                msg=lambda problem, given=(arguments, keywords): f"{problem}\n{given}",
+            )
+            checked += 1
+    assert checked > 0
+
+
+@pytest.mark.parametrize("name", ["nn.functional.gelu", "nn.functional.hardtanh"])
+def test_error_inputs(torch_device, name):
+    cases = list(OPS[name].error_inputs(torch_device))
+    assert cases
+    for case in cases:
+        sample = case.sample_input
+        with pytest.raises(ValueError, match=f"{name.rpartition('.')[2]}: "):
+            OURS[name](sample.input, *sample.args, **sample.kwargs)
