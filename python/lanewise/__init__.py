@@ -2,7 +2,7 @@
 
 import sys
 
-from lanewise import _core
+from lanewise import _core, _operation
 from lanewise._core import (
     Device,
     Quantized,
@@ -21,6 +21,7 @@ from lanewise._core import (
     clip_grad_value_,
     clip_grads_with_norm_,
     dequantize,
+    detach,
     devices,
     element_index,
     empty,
@@ -107,6 +108,7 @@ __all__ = [
     "clip_grad_value_",
     "clip_grads_with_norm_",
     "dequantize",
+    "detach",
     "devices",
     "element_index",
     "empty",
@@ -171,6 +173,8 @@ __all__ = [
     "update_scale_",
     "where",
 ]
+
+globals().update(_operation.functions())
 
 for _folder in filter(None, sys.path):
     _core.add_package_folder(_folder)

@@ -74,6 +74,21 @@ def is_torch(x: object) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
+def is_compiling() -> bool:
+    """Whether torch.compile is reading the caller's bytecode."""
+    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
+def is_fake(x: Any) -> bool:
+    """Whether a PyTorch tensor is a stand-in without memory, as in a compiler's trace."""
+    torch = sys.modules["torch"]
+    return type(x) is not torch.Tensor and bool(torch._subclasses.fake_tensor.is_fake(x))
+
+
+def has_tangent(x: Any) -> bool:
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
 def torch_probes() -> tuple[Any, ...]:
     """Tensors against which the native module checks its idea of PyTorch's layout."""
     torch = sys.modules["torch"]

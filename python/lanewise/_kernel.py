@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from lanewise import _core
+from lanewise import _core, _operation
 
 _RESERVED = ("out", "skip_if", "backend")
 
@@ -48,6 +48,11 @@ class Kernel(_core.Kernel):
         self.__name__ = self.__qualname__ = name
         functools.update_wrapper(self, body)
         self._body, self._tensors, self._scalars = body, tensors, scalars
+        self._defaults = defaults
+        self._key = _operation.register(self)
+
+    __call__ = _operation.call
+    _native = _core.Kernel.__call__
 
     def emit(self, *tensors: Any, backend: str, **scalars: Any) -> str:
         """The source that a back end would compile for this call, which is checked but not run."""
@@ -63,6 +68,9 @@ class Kernel(_core.Kernel):
     def __reduce__(self) -> str:
         """Pickles and copies by name, as a function does."""
         return self.__qualname__
+
+
+_core.shorten_calls(Kernel)
 
 
 def kernel(body: Callable[..., Any]) -> Kernel:

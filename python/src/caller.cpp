@@ -34,6 +34,22 @@ nb::handle torch() {
   return module;
 }
 
+bool is_grad_enabled() {
+  static const nb::handle function = nb::getattr(torch(), "is_grad_enabled").release();
+  return function().is(Py_True);
+}
+
+bool is_in_forward_mode() {
+  static const nb::handle level = PyUnicode_InternFromString("_current_level");
+  static const nb::handle forward = nb::getattr(torch().attr("autograd"), "forward_ad").release();
+  return nb::cast<int>(nb::getattr(forward, level)) >= 0;
+}
+
+bool is_fake(nb::handle object) {
+  return TorchReader::get().impl_of(object.ptr()) == nullptr && is_torch(object) &&
+         interop().attr("is_fake")(object).is(Py_True);
+}
+
 /// Each keyword and each layer of Python is a good part of a small call's time.
 nb::object torch_empty(const View& wanted, nb::handle model, const View& of_model) {
   static const nb::handle empty_like = nb::getattr(torch(), "empty_like").release();
@@ -72,7 +88,7 @@ View Caller::other_view(nb::handle object) {
 
 inline View Caller::view(nb::handle object) {
   if (gradients_ == Gradients::Refused && needs_gradient(object)) {
-    throw ValueError("requires grad, but lanewise has no autograd; detach it, or use no_grad");
+    throw ValueError("requires grad, but this call has no derivative; detach it, or use no_grad");
   }
   View found;
   const bool is_read = exchange_ != nullptr && reader_.read(reader_.impl_of(object.ptr()), found);
@@ -80,10 +96,24 @@ inline View Caller::view(nb::handle object) {
 }
 
 bool Caller::needs_gradient(nb::handle object) {
-  if (!is_torch(object)) return false;
+  const TorchReader::Impl* const impl = TorchReader::get().impl_of(object.ptr());
+  if (impl != nullptr ? impl->autograd == nullptr : !is_torch(object)) return false;
   static const nb::handle attribute = PyUnicode_InternFromString("requires_grad");
-  return nb::getattr(object, attribute).is(Py_True) &&
-         nb::getattr(torch(), "is_grad_enabled")().is(Py_True);
+  if (nb::getattr(object, attribute).is(Py_True) && is_grad_enabled()) return true;
+  // Forward mode ignores both of those.
+  return is_in_forward_mode() && interop().attr("has_tangent")(object).is(Py_True);
+}
+
+bool Caller::needs_pytorch(nb::handle argument) {
+  if (!is_sequence(argument)) return needs_gradient(argument) || is_fake(argument);
+  // One look at the modes serves a whole list of parameters.
+  bool is_recorded = true;
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(argument.ptr()); ++i) {
+    const nb::object item = nb::borrow(PySequence_Fast_GET_ITEM(argument.ptr(), i));
+    if (i == 0 && is_torch(item)) is_recorded = is_grad_enabled() || is_in_forward_mode();
+    if ((is_recorded && needs_gradient(item)) || is_fake(item)) return true;
+  }
+  return false;
 }
 
 Tensors Caller::lend(nb::object kept, PyObject* const* items, size_t size, bool is_list) {

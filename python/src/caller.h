@@ -34,6 +34,8 @@ class Caller : public Host {
 
   /// Whether PyTorch's autograd would record an operation on this tensor.
   static bool needs_gradient(nb::handle object);
+  /// That, or whether it is a stand-in with which PyTorch traces a program; of a list, any entry.
+  static bool needs_pytorch(nb::handle argument);
   /// The current stream in the arguments' library, or else `otherwise`.
   Stream stream(Device device, Stream otherwise) const;
 

@@ -2,11 +2,11 @@
 #include "lanewise/cast.h"
 
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 
 #include "caller.h"
 #include "core/text.h"
+#include "graph/derivative.h"
 #include "module.h"
 #include "tracing.h"
 
@@ -49,7 +49,10 @@ nb::object cast_any(nb::handle x, nb::handle dtype, std::optional<std::string_vi
 
 nb::object bitcast_any(nb::handle x, nb::handle dtype, nb::handle out) {
   const DType to = parsed("bitcast", [&] { return to_dtype(dtype); });
-  if (traces("bitcast", {x}, out)) return nb::cast(bitcast(to_value(x), to));
+  if (traces("bitcast", {x}, out)) {
+    const Value value = to_value(x);
+    return nb::cast(as_bits_of(value, bitcast(value, to)));
+  }
   Caller caller;
   return caller.finish(bitcast(caller.tensors(x), to, caller.options(out)));
 }
@@ -64,7 +67,11 @@ nb::object join_any(nb::handle high, nb::handle low, nb::handle out) {
 }
 
 nb::object split_any(nb::handle x, nb::handle out) {
-  if (traces("split_words", {x}, out)) return nb::cast(split_words(to_value(x)));
+  if (traces("split_words", {x}, out)) {
+    const Value value = to_value(x);
+    const auto [high, low] = split_words(value);
+    return nb::make_tuple(as_bits_of(value, high), as_bits_of(value, low));
+  }
   Caller caller;
   if (out.is_none()) return caller.finish(split_words(caller.tensors(x), {}, {}, caller.options()));
   if (!nb::isinstance<nb::tuple>(out) || nb::len(out) != 2 || nb::object(out[0]).is_none() ||

@@ -1,11 +1,15 @@
 // The call path of a kernel written in Python. lanewise.Kernel adds what happens only once.
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <map>
+#include <memory>
 #include <utility>
 
 #include "caller.h"
 #include "core/text.h"
+#include "graph/recording.h"
 #include "lanewise/step.h"
 #include "module.h"
 #include "operands.h"
@@ -102,12 +106,33 @@ class PythonKernel {
     Definition definition = kernel_.definition();
     definition.body = [this](std::span<const Value> values) {
       try {
-        return trace(values);
+        return run_body(values);
       } catch (const BodyTypeError& error) {
         std::rethrow_exception(error.original);
       }
     };
     return {Kernel(std::move(definition)), scalar_states};
+  }
+
+  /// The graph of the first call with these types, which is traced now if there was none.
+  std::shared_ptr<Recording> recording(const std::vector<ArgumentType>& types,
+                                       nb::handle accumulator,
+                                       const std::vector<std::string>& labels) const {
+    const Recording::Key key(types, to_dtype(accumulator));
+    if (!recordings_.contains(key)) {
+      Trace own(kernel_.definition().name, types, key.accumulator,
+                [&](int slot) { return labels.at(slot); });
+      std::vector<Value> arguments;
+      while (arguments.size() < parameters_) {
+        arguments.push_back(own.argument(static_cast<int>(arguments.size())));
+      }
+      try {
+        trace(arguments);
+      } catch (const BodyTypeError& error) {
+        std::rethrow_exception(error.original);
+      }
+    }
+    return recordings_.at(key);
   }
 
  private:
@@ -146,7 +171,20 @@ class PythonKernel {
     }
   }
 
+  /// Keeps the graph: run again for a derivative, the body might read globals that have changed.
   std::vector<Value> trace(std::span<const Value> arguments) const {
+    const Id skip = Trace::current().skip;
+    std::vector<Value> results = run_body(arguments);
+    for (int slot = 0; const Value& argument : arguments) {
+      if (argument.parameter() != slot++) return results;  // part of another kernel's graph
+    }
+    auto made = std::make_shared<Recording>(arguments, results);
+    made->may_skip = Trace::current().skip != skip;
+    recordings_.emplace(made->key, made);
+    return results;
+  }
+
+  std::vector<Value> run_body(std::span<const Value> arguments) const {
     const RunningBody running;
     nb::list values;
     for (const Value& argument : arguments) values.append(for_body(argument));
@@ -233,6 +271,8 @@ class PythonKernel {
   // The parameters', and then out's and skip_if's.
   std::vector<nb::object> keywords_;
   std::vector<nb::object> defaults_;
+  // The interpreter lock guards it.
+  mutable std::map<Recording::Key, std::shared_ptr<Recording>> recordings_;
 };
 
 }  // namespace
@@ -252,7 +292,8 @@ void bind_kernel(nb::module_& module) {
       .def(nb::init<const std::string&, Names, Names, const nb::dict&>(), "name"_a, "tensors"_a,
            "scalars"_a, "defaults"_a)
       .def("_rule", &PythonKernel::rule, "scalar_states"_a, nb::keep_alive<0, 1>())
-      .def("__call__", &PythonKernel::call);
+      .def("__call__", &PythonKernel::call)
+      .def("_recording", &PythonKernel::recording, "types"_a, "accumulator"_a, "labels"_a);
 }
 
 }  // namespace lanewise

@@ -67,6 +67,7 @@ NB_MODULE(_core, module) {
   bind_devices(module);
   bind_tensor(module);
   bind_value(module);
+  bind_autograd(module);
   bind_kernel(module);
   bind_bench(module);
   bind_cast(module);

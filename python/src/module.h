@@ -8,6 +8,7 @@ namespace lanewise {
 void bind_tensor(nanobind::module_& module);
 void bind_value(nanobind::module_& module);
 void bind_kernel(nanobind::module_& module);
+void bind_autograd(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
 void bind_cast(nanobind::module_& module);
 void bind_emit(nanobind::module_& module);

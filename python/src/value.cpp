@@ -5,6 +5,7 @@
 
 #include "caller.h"
 #include "core/text.h"
+#include "graph/derivative.h"
 #include "module.h"
 #include "tracing.h"
 
@@ -186,6 +187,9 @@ void bind_body_only(nb::module_& module) {
       },
       "condition"_a.none(), "subject"_a.none(), "need"_a,
       "In a kernel: refuses a call unless a condition on numbers holds: 'lr is -1, but <need>'.");
+  def(
+      "detach", [](nb::handle x) { return detach(to_value(x)); }, "x"_a.none(),
+      "In a kernel: x, but no gradient passes through it.");
   def("element_index", element_index,
       "In a kernel: the element's index in the output's memory order, as uint64.");
   def("tensor_index", tensor_index, "In a kernel: the tensor's place in its list, as uint32.");

@@ -84,10 +84,11 @@ Value to_integral(Value x, Rounding rounding) {
   const FloatFormat format = float_format(real);
   const DType integer = real == DType::Float64 ? DType::Int64 : DType::Int32;
   // Through the sign bit, so that a negative value rounds to -0.
-  const Value sign_bit = bitcast(cast(x, real), word_type(real)) & format.sign_bit();
+  const Value bits = bitcast(cast(x, real), word_type(real));
+  const Value sign_bit = bits & format.sign_bit();
   const Value whole = bitcast(cast(cast(x, integer, rounding), real), word_type(real)) | sign_bit;
-  const Value rounded = Promoted(x).holding(bitcast(whole, real).node());
-  return where(abs(x) < static_cast<double>(format.min_normal_code()), rounded, x);
+  const Value is_small = abs(x) < static_cast<double>(format.min_normal_code());
+  return Promoted(x).holding(bitcast(where(is_small, whole, bits), real).node());
 }
 
 }  // namespace

@@ -1,4 +1,6 @@
 // Value's sums and maxima.
+#include <algorithm>
+
 #include "graph/convert.h"
 #include "graph/machine_type.h"
 #include "graph/trace.h"
@@ -39,19 +41,32 @@ Value largest_float(Value x, Over over) {
   return bitcast(where(key >= sign, key ^ sign, ~key), real);
 }
 
+Value largest_integer(Value x, Over over) {
+  const DType word = word_type(x.dtype());
+  const Value lowest = cast(integer_range(x.dtype()).lowest, word);
+  return cast(reduce(Op::Largest, cast(x, word) - lowest, over) + lowest, x.dtype());
+}
+
+Value noted(Value elements, Value result, bool is_maximum, Over over) {
+  std::vector<Reduced>& known = Trace::current().reductions;
+  if (std::ranges::count(known, result.node(), &Reduced::result) == 0) {
+    known.push_back({elements.node(), result.node(), is_maximum, over});
+  }
+  return result;
+}
+
 }  // namespace
 
 Value sum(Value x, Over over) {
-  if (is_float(x.dtype())) return reduce(Op::Sum, accumulated(x), over);
-  return reduce(Op::Sum, cast(x, is_unsigned(x.dtype()) ? DType::UInt64 : DType::Int64), over);
+  const DType integer = is_unsigned(x.dtype()) ? DType::UInt64 : DType::Int64;
+  x = is_float(x.dtype()) ? accumulated(x) : cast(x, integer);
+  return noted(x, reduce(Op::Sum, x, over), false, over);
 }
 
 Value amax(Value x, Over over) {
-  const DType dtype = x.dtype();
-  if (is_float(dtype)) return largest_float(accumulated(x), over);
-  const DType word = word_type(dtype);
-  const Value lowest = cast(integer_range(dtype).lowest, word);
-  return cast(reduce(Op::Largest, cast(x, word) - lowest, over) + lowest, dtype);
+  if (!is_float(x.dtype())) return noted(x, largest_integer(x, over), true, over);
+  x = accumulated(x);
+  return noted(x, largest_float(x, over), true, over);
 }
 
 }  // namespace lanewise

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/text.h"
@@ -49,6 +51,17 @@ struct Requirement {
   std::string need;
 };
 
+/// A sum or a maximum as the body asked for it.
+struct Reduced {
+  Id elements;
+  Id result;
+  bool is_maximum;
+  Over over;
+};
+
+/// Which operand of a clamp gets the gradient where x equals a bound.
+enum class Tie : uint8_t { Both, X, Bound };
+
 class Trace {
  public:
   /// Names a parameter or result for an error, with its place in the list.
@@ -78,6 +91,12 @@ class Trace {
   std::vector<Effect> effects;
   std::vector<Requirement> requirements;
   Id skip = kNone;
+
+  // What a derivative needs, and the graph does not show.
+  std::vector<Reduced> reductions;
+  std::map<Id, Tie> ties;
+  /// Values whose bits the body asked for, each with those bits.
+  std::vector<std::pair<Id, Id>> reinterpreted;
 
  private:
   Trace* outer_;

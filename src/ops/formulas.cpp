@@ -34,9 +34,7 @@ Value magnitude(Value x) {
   return cast(abs(cast(x, compute_type(x.dtype()))), word_type(x.dtype()));
 }
 
-}  // namespace
-
-Value clamp(Value x, Value min, Value max) {
+Value bounded(Value x, Value min, Value max) {
   if (!min.present() && !max.present()) fail<ValueError>("needs min or max to clamp to");
   const Promoted type = result_type(x, min.present() ? min : max, max.present() ? max : min);
   x = nearest(x, type);
@@ -48,12 +46,22 @@ Value clamp(Value x, Value min, Value max) {
   return lanewise::min(lanewise::max(x, min), max);
 }
 
+/// PyTorch's clamp passes the gradient on at a bound, and its relu and hardtanh do not.
+Value with_tie(Tie tie, Value y) {
+  Trace::current().ties[y.node()] = tie;
+  return y;
+}
+
+}  // namespace
+
+Value clamp(Value x, Value min, Value max) { return with_tie(Tie::X, bounded(x, min, max)); }
+
 Value hardtanh(Value x, Value min_val, Value max_val) {
   // No integer type holds both a negative bound and one past int64.
   const bool alike = min_val.dtype() == max_val.dtype();
   const auto comparable = [&](Value bound) { return alike ? bound : cast(bound, DType::Float64); };
   require(!(comparable(min_val) > comparable(max_val)), min_val, "must not exceed max_val");
-  return clamp(number(x), min_val, max_val);
+  return with_tie(Tie::Bound, bounded(number(x), min_val, max_val));
 }
 
 Value threshold(Value x, Value threshold, Value value) {
@@ -69,8 +77,8 @@ Value threshold(Value x, Value threshold, Value value) {
   return where((x <= limit) & !raised, value, x);
 }
 
-Value relu(Value x) { return clamp(number(x), 0); }
-Value relu6(Value x) { return clamp(number(x), 0, 6); }
+Value relu(Value x) { return with_tie(Tie::Bound, bounded(number(x), 0, {})); }
+Value relu6(Value x) { return with_tie(Tie::Bound, bounded(number(x), 0, 6)); }
 
 Value leaky_relu(Value x, Value negative_slope) {
   negative_slope.node();
