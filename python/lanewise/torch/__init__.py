@@ -32,6 +32,7 @@ from lanewise.torch._optimizers import (
     Rprop,
 )
 from lanewise.torch._scaler import GradScaler
+from lanewise.torch._trainers import fuse_step
 
 __all__ = [
     "ASGD",
@@ -54,6 +55,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
+    "fuse_step",
     "get_total_norm",
     "multi_tensor_adam",
     "multi_tensor_applier",

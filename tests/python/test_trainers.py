@@ -1,0 +1,246 @@
+"""Hugging Face's Trainer, Accelerate and Lightning train as they do with PyTorch's optimizer."""
+
+import math
+
+import lightning
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+from lightning.pytorch.plugins import MixedPrecision
+from torch.testing import assert_close
+
+import lanewise.torch as lt
+
+STEPS, MAX_NORM = 8, 0.5
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # which TrainingArguments may set
+    yield
+    reset_accelerate()
+
+
+def reset_accelerate():
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+def tiny_model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def sequences():
+    tokens = (torch.arange(8) + torch.arange(4 * STEPS)[:, None]) % 5
+    return [{"input_ids": row, "labels": row} for row in tokens]
+
+
+def give_scaler(accelerator):
+    """Accelerate makes none on the CPU."""
+    accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, 256, growth_interval=3)
+    accelerator.native_amp = True
+    accelerator.state._mixed_precision = "fp16"
+
+
+def overflow_at(model, call):
+    calls = iter(range(1000))
+    model.lm_head.weight.register_hook(lambda g: g * math.inf if next(calls) == call else g)
+
+
+def make_trainer(device, folder, scaled=False, given=None, **settings):
+    reset_accelerate()
+    arguments = {
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 1e-2,
+        "weight_decay": 0.1,
+        "warmup_steps": 2,
+        "max_grad_norm": MAX_NORM,
+        "logging_steps": 1,
+        "save_steps": STEPS - 3,
+        "disable_tqdm": True,
+        "report_to": [],
+        "use_cpu": device == "cpu",
+    }
+    arguments = transformers.TrainingArguments(folder, **arguments | settings)
+    trainer = transformers.Trainer(
+        tiny_model(), arguments, train_dataset=sequences(), **given or {}
+    )
+    if scaled:
+        give_scaler(trainer.accelerator)
+    return trainer
+
+
+def log_of(trainer, **options):
+    trainer.train(**options)
+    lines = trainer.state.log_history[:STEPS]
+    return torch.tensor([[x[key] for key in ("loss", "grad_norm", "learning_rate")] for x in lines])
+
+
+def forbid_separate_passes(monkeypatch):
+    def fail(*_, **__):
+        raise AssertionError("the gradients were unscaled or clipped outside the step")
+
+    monkeypatch.setattr(Accelerator, "clip_grad_norm_", fail)
+    monkeypatch.setattr(lt.GradScaler, "unscale_", fail)
+
+
+@pytest.mark.parametrize(("scaled", "max_norm"), [(False, MAX_NORM), (True, MAX_NORM), (False, 0)])
+def test_trainer_follows_pytorch_and_resumes(torch_device, tmp_path, monkeypatch, scaled, max_norm):
+    theirs, ours = (
+        make_trainer(
+            torch_device, tmp_path / name, scaled, max_grad_norm=max_norm, optim="adamw_torch"
+        )
+        for name in ("theirs", "ours")
+    )
+    for trainer in (theirs, ours) if scaled else ():
+        overflow_at(trainer.model, 6)
+    expected = log_of(theirs)
+    forbid_separate_passes(monkeypatch)
+    found = log_of(lt.fuse_step(ours))
+
+    assert type(ours.optimizer.optimizer) is lt.AdamW
+    assert expected[0, 1] > MAX_NORM
+    assert expected[-1, 0] < 0.9 * expected[0, 0]
+    tolerance = 1e-2 if scaled else 1e-4
+    finite = [log.nan_to_num(-1, -1) for log in (found, expected)]
+    assert_close(*finite, rtol=tolerance, atol=0)
+    if scaled:
+        assert not found[3, 1].isfinite()
+        assert found[3, 2] == found[4, 2], "a skipped step does not advance the schedule"
+        assert type(ours.accelerator.scaler) is lt.GradScaler
+        assert ours.accelerator.scaler.state_dict() == theirs.accelerator.scaler.state_dict()
+
+    for name, rtol in ("ours", 1e-6), ("theirs", tolerance):
+        resumed = make_trainer(torch_device, tmp_path / "again", scaled, max_grad_norm=max_norm)
+        saved = tmp_path / name / f"checkpoint-{STEPS - 3}"
+        log = log_of(lt.fuse_step(resumed), resume_from_checkpoint=str(saved))
+        assert_close(log[-3:], found[-3:], rtol=rtol, atol=0)
+
+
+def test_trainer_takes_the_users_optimizer_or_options(torch_device, tmp_path):
+    given = {"optimizer_cls_and_kwargs": (lt.Adam, {"lr": 1e-2})}
+    for trainer, options, kind in [
+        (make_trainer(torch_device, tmp_path, given=given, max_steps=1), {}, lt.Adam),
+        (make_trainer(torch_device, tmp_path, max_steps=1), {"amsgrad": True}, lt.AdamW),
+    ]:
+        lt.fuse_step(lt.fuse_step(trainer), **options).train()
+        optimizer = trainer.optimizer.optimizer
+        assert (type(optimizer), optimizer.defaults["amsgrad"]) == (kind, bool(options))
+        assert trainer.state.log_history[0]["grad_norm"] == optimizer.grad_norm.item()
+
+
+def test_what_cannot_be_fused_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="fuse_step: target is a Linear"):
+        lt.fuse_step(torch.nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="fuse_step: optim is 'adafactor'"):
+        lt.fuse_step(make_trainer("cpu", tmp_path, optim="adafactor"))
+    given = {"optimizer_cls_and_kwargs": (torch.optim.AdamW, {})}
+    with pytest.raises(TypeError, match=r"optimizer is a torch\.optim\.adamw\.AdamW"):
+        lt.fuse_step(make_trainer("cpu", tmp_path, given=given))
+    with pytest.raises(TypeError, match="pass rounding to yours"):
+        lt.fuse_step(Accelerator(cpu=True), rounding="stochastic")
+    with pytest.warns(UserWarning, match="AdamW is not lanewise's"):
+        lt.fuse_step(Accelerator(cpu=True)).prepare(torch.optim.AdamW(tiny_model().parameters()))
+
+
+def accelerate_loop(device, library, fuse, first=0, last=STEPS, folder=None, clip=None):
+    reset_accelerate()
+    accelerator = Accelerator(cpu=device == "cpu")
+    give_scaler(accelerator)
+    if fuse == "before":
+        lt.fuse_step(accelerator)
+    model = tiny_model()
+    overflow_at(model, 3 - first)
+    optimizer = library.AdamW(model.parameters(), lr=1e-2)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
+    if fuse == "after":
+        lt.fuse_step(accelerator)
+    if first > 0:
+        accelerator.load_state(folder)
+    log = []
+    for row in sequences()[first:last]:
+        loss = model(**{key: x[None].to(accelerator.device) for key, x in row.items()}).loss
+        accelerator.backward(loss)
+        norm = accelerator.clip_grad_norm_(
+            *(clip(model) if clip else (model.parameters(), MAX_NORM))
+        )
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        log.append((loss.detach(), norm, schedule.get_last_lr()[0], optimizer.step_was_skipped))
+    if last < STEPS:
+        accelerator.save_state(folder)
+    return torch.tensor([[float(x) for x in line] for line in log]).nan_to_num(-1, -1)
+
+
+@pytest.mark.parametrize("fuse", ["before", "after"])
+def test_accelerate_follows_pytorch_and_resumes(torch_device, tmp_path, monkeypatch, fuse):
+    expected = accelerate_loop(torch_device, torch.optim, None)
+    assert expected[:, 3].tolist() == [step == 3 for step in range(STEPS)]
+    forbid_separate_passes(monkeypatch)
+    parts = [
+        accelerate_loop(torch_device, lt, fuse, *span, tmp_path) for span in [(0, 5), (5, STEPS)]
+    ]
+    assert_close(torch.cat(parts), expected, rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize(
+    "clip", [lambda m: (m.parameters(), 0.1, math.inf), lambda m: (m.lm_head.parameters(), 0.1)]
+)
+def test_a_clip_that_the_step_cannot_do_is_left_to_accelerate(torch_device, clip):
+    expected = accelerate_loop(torch_device, torch.optim, None, clip=clip)
+    assert_close(
+        accelerate_loop(torch_device, lt, "before", clip=clip), expected, rtol=1e-2, atol=0
+    )
+
+
+class Language(lightning.LightningModule):
+    def __init__(self, make_optimizer):
+        super().__init__()
+        self.model, self.make_optimizer, self.losses = tiny_model(), make_optimizer, []
+
+    def training_step(self, batch, _):
+        loss = self.model(**batch).loss
+        self.losses.append(loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = self.make_optimizer(self.parameters())
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scaled", [False, True])
+def test_lightning_follows_pytorch_and_resumes(torch_device, tmp_path, monkeypatch, scaled):
+    kind, saved = torch.device(torch_device).type, tmp_path / "saved.ckpt"
+
+    def fit(make_optimizer, scaler, epochs, resume=None, **options):
+        plugins = [MixedPrecision("16-mixed", kind, scaler(kind, 256))] if scaled else []
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+        trainer = lightning.Trainer(
+            accelerator=kind, devices=1, max_epochs=epochs, plugins=plugins, **quiet, **options
+        )
+        module = Language(make_optimizer)
+        trainer.fit(module, torch.utils.data.DataLoader(sequences(), STEPS), ckpt_path=resume)
+        trainer.save_checkpoint(saved)
+        return module.losses
+
+    def fused(parameters):
+        return lt.AdamW(parameters, 1e-2, max_grad_norm=MAX_NORM, fused=True)
+
+    theirs = torch.amp.GradScaler
+    expected = fit(lambda p: torch.optim.AdamW(p, 1e-2), theirs, 2, gradient_clip_val=MAX_NORM)
+    drop_in = fit(lambda p: lt.AdamW(p, 1e-2), theirs, 2, gradient_clip_val=MAX_NORM)
+    forbid_separate_passes(monkeypatch)
+    in_two_parts = fit(fused, lt.GradScaler, 1) + fit(fused, lt.GradScaler, 2, saved)
+    assert expected[-1] < 0.9 * expected[0]
+    assert_close([drop_in, in_two_parts], [expected] * 2, rtol=1e-3 if scaled else 1e-5, atol=0)
