@@ -29,6 +29,10 @@ struct OlderProperties : cudaDeviceProp {
 };
 #define cudaDeviceProp OlderProperties
 
+// Machine code, as on AMD, so that loading a module compiles nothing.
+#define nvrtcGetPTX nvrtcGetCUBIN
+#define nvrtcGetPTXSize nvrtcGetCUBINSize
+
 // These two are wrapped below.
 #define hiprtcCompileProgram compile_with_nvrtc_options
 #define hipRuntimeGetVersion cuda_version
@@ -54,9 +58,8 @@ hipError_t hipRuntimeGetVersion(int* version) {
 hiprtcResult hiprtcCompileProgram(hiprtcProgram program, int count, const char** options) {
   std::vector<std::string> translated;
   for (const std::string& option : std::vector<std::string>(options, options + count)) {
-    translated.push_back(option.starts_with("--offload-arch=sm_")
-                             ? "-arch=compute_" + option.substr(18)
-                         : option == "-ffp-contract=off"                        ? "--fmad=false"
+    translated.push_back(option.starts_with("--offload-arch=") ? "-arch=" + option.substr(15)
+                         : option == "-ffp-contract=off"       ? "--fmad=false"
                          : option == "-fhip-fp32-correctly-rounded-divide-sqrt" ? "--prec-sqrt=true"
                          : option == "-fno-gpu-flush-denormals-to-zero"         ? "--ftz=false"
                                                                                 : option);

@@ -22,12 +22,13 @@ constexpr std::string_view kDifferences = R"(#ifdef __HIP__
 
 }  // namespace
 
-Dialect dialect() {
+Dialect dialect(const Flaws& flaws) {
   Dialect hip = cuda::dialect(0);
   static const std::string prelude = text(hip.prelude, kDifferences);
   hip.prelude = prelude;
   // The verifier has yet to vouch for any of AMD's conversion instructions.
   hip.native = [](const Graph&, const Node&) { return Helper{}; };
+  hip.flaws = flaws;
   return hip;
 }
 

@@ -5,6 +5,6 @@
 namespace lanewise::hip {
 
 /// One for every processor: the printer's kernels do not depend on the width of a wavefront.
-Dialect dialect();
+Dialect dialect(const Flaws& flaws);
 
 }  // namespace lanewise::hip

@@ -15,15 +15,20 @@ class HipRuntime final : public cuda_hip::Gpu {
  public:
   explicit HipRuntime(int index)
       : Gpu(driver(), index, std::numeric_limits<uint32_t>::max() / kThreads),
-        target_(driver().target_of(device())) {}
+        target_(driver().target_of(device())) {
+    const cuda_hip::RelaxedCapture relaxed(driver());
+    flaws_ = probe(*this, true);
+  }
 
   std::string description() const override {
     return text(describe(text(target_, ", wavefronts of ", attribute(kWarpSizeAttribute))),
-                ", HIP ", driver().release());
+                ", HIP ", driver().release(), "; ", lanewise::describe(flaws_));
   }
 
+  const Flaws* flaws() const override { return &flaws_; }
+
  protected:
-  Dialect dialect() const override { return hip::dialect(); }
+  Dialect dialect() const override { return hip::dialect(flaws_); }
 
   std::string build(const std::string& source) const override {
     return hip::compile(source, target_);
@@ -40,6 +45,7 @@ class HipRuntime final : public cuda_hip::Gpu {
 
  private:
   std::string target_;
+  Flaws flaws_;
 };
 
 int count() {
@@ -56,7 +62,7 @@ std::string emit(const Program& program, std::string_view target) {
   if (!target.empty() && !target.starts_with("gfx")) {
     throw ValueError(text("hip: target is '", target, "', but must be a name like gfx942"));
   }
-  return print(program, dialect()).text;
+  return print(program, dialect({})).text;
 }
 
 }  // namespace
