@@ -37,8 +37,11 @@ set_source_files_properties(${vectorized} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:
 # GCC interleaves the long chains of several vectors only when asked.
 set_source_files_properties(src/backends/cpu/functions.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
-target_link_options(lanewise PRIVATE LINKER:-Bsymbolic-functions)
+if(NOT APPLE)
+  target_link_options(lanewise PRIVATE LINKER:-Bsymbolic-functions)
+endif()
 
+add_subdirectory(src/backends/metal)
 include(src/backends/vulkan/backend.cmake)
 
 if(LANEWISE_PYTHON)
@@ -52,6 +55,7 @@ if(LANEWISE_TESTS)
   add_subdirectory(tests/fuzz)
   add_subdirectory(tests/install)
   add_subdirectory(tests/hip)
+  add_subdirectory(tests/metal)
   add_subdirectory(examples/cpp)
   add_subdirectory(examples/cuda)
   if(LANEWISE_HAS_VULKAN)

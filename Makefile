@@ -32,6 +32,12 @@ ifeq ($(shell uname -sm; command -v micromamba >/dev/null && echo found),Linux x
 ROCM ?= $(abspath $(VENV))/rocm
 endif
 
+# Metal's host code is built against Apple's headers, and runs on the tests' stand-in.
+ifeq ($(shell uname -sm),Linux x86_64)
+APT_TEST += clang
+METAL_CPP := $(abspath $(VENV))/metal/mlx/include/metal_cpp
+endif
+
 empty :=
 comma := ,
 with_commas = $(subst $(empty) $(empty),$(comma),$(strip $1))
@@ -79,6 +85,8 @@ test: test-environment $(BIN)/lanewise $(ROCM)
 	$(BIN)/lanewise devices
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
 	LANEWISE_TEST_DEVICES=$(LANEWISE_TEST_DEVICES) $(BIN)/python -m pytest -q --capture=sys
+	$(if $(METAL_CPP),LD_LIBRARY_PATH=$(LANEWISE_BUILD)/tests/metal LANEWISE_TEST_DEVICES=metal:0 \
+	  $(BIN)/python -m pytest -q -k metal)
 
 lint: lint-format lint-python lint-tidy
 
@@ -102,16 +110,19 @@ environment: $(BIN)/pip
 	$(call apt_install,$(APT_BUILD))
 	$(call pip_install,$(PIP_BUILD))
 
-test-environment: environment
+test-environment: environment $(METAL_CPP)
 	$(call apt_install,$(APT_TEST))
 	$(call pip_install,$(PIP_TEST))
-	$(configure) -DLANEWISE_TESTS=ON
+	$(configure) -DLANEWISE_TESTS=ON $(if $(METAL_CPP),-DMETAL_CPP_INCLUDE_DIR=$(METAL_CPP))
 
 linters: $(BIN)/pip
 	$(call pip_install,$(PIP_LINT))
 
 $(abspath $(VENV))/rocm:
 	micromamba create --yes --quiet --prefix $@ --channel conda-forge hip-runtime-amd=6.3.3
+
+%/mlx/include/metal_cpp: | $(BIN)/pip
+	$(call pip_install,--target=$* --platform=macosx_14_0_arm64 --no-deps mlx-metal==0.32.4)
 
 $(BIN)/pip:
 	$(call apt_install,$(APT_BUILD))

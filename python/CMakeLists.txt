@@ -9,7 +9,8 @@ target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE lanewise)
 
 if(SKBUILD)
-  set_target_properties(_core lanewise PROPERTIES INSTALL_RPATH $ORIGIN)
+  set_target_properties(_core lanewise PROPERTIES
+    INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
   install(TARGETS _core lanewise LIBRARY DESTINATION lanewise)
 else()
   # Beside the Python sources, so that the checkout can be imported.

@@ -4,10 +4,11 @@
 
 namespace lanewise {
 
-extern const Backend kCpuBackend, kCudaBackend, kHipBackend, kVulkanBackend;
+extern const Backend kCpuBackend, kCudaBackend, kHipBackend, kMetalBackend, kVulkanBackend;
 
 std::span<const Backend* const> backends() {
-  static constexpr std::array all{&kCpuBackend, &kCudaBackend, &kHipBackend, &kVulkanBackend};
+  static constexpr std::array all{&kCpuBackend, &kCudaBackend, &kHipBackend, &kMetalBackend,
+                                  &kVulkanBackend};
   return all;
 }
 

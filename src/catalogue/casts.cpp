@@ -63,6 +63,8 @@ Value native_conversion(const Cast& cast, Value x, Value /*noise*/) {
 
 /// Stochastic rounding comes last, since a kernel has lookup tables for only eight results.
 std::vector<Cast> wanted_modes(const Catalogue& catalogue, DType from, DType to) {
+  if (catalogue.selection.native && !(catalogue.computes(from) && catalogue.computes(to)))
+    return {};
   std::vector<Cast> casts;
   for (int mode = 0; mode < 2 * kRoundingCount; ++mode) {
     const Cast cast{from, to, static_cast<Rounding>(mode / 2), mode % 2 != 0};

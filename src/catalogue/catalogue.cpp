@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "catalogue/jobs.h"
+#include "codegen/flaws.h"
 #include "core/backend.h"
 #include "core/text.h"
 
@@ -49,6 +50,16 @@ std::vector<Job> jobs_for(const Selection& selection, const Options& options) {
 
 bool Catalogue::wants(const std::string& name) const {
   return fnmatch(("*" + selection.pattern + "*").c_str(), name.c_str(), 0) == 0;
+}
+
+bool Catalogue::computes(DType type) const {
+  const Flaws* const flaws = runtime(selection.device).flaws();
+  return type != DType::Float64 || flaws == nullptr || flaws->has_float64;
+}
+
+bool Catalogue::can_run(const Call& call, DType type) const {
+  const bool only_compares = call.function <= Function::Abs && call.function != Function::LeakyRelu;
+  return only_compares || computes(type);
 }
 
 std::vector<std::string> case_names(const Selection& selection) {

@@ -41,7 +41,7 @@ Operation operation_of(const Call& call) {
 
 void add_function(Catalogue& catalogue, const Call& call, DType type) {
   Sweep sweep = function_sweep(call, type, {});
-  if (!catalogue.wants(sweep.name)) return;
+  if (!catalogue.wants(sweep.name) || !catalogue.can_run(call, type)) return;
   const Operation operation = operation_of(call);
   const bool is_long = type == DType::Float32 && catalogue.is_full();
   if (is_long) sweep.screen = float32_screen(call);

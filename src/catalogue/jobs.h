@@ -25,6 +25,9 @@ struct Catalogue {
   std::vector<Job> jobs{};
 
   bool wants(const std::string& name) const;
+  /// A device may lack float64 arithmetic.
+  bool computes(DType type) const;
+  bool can_run(const Call& call, DType type) const;
   bool is_full() const { return options.fraction == 1; }
 };
 

@@ -66,7 +66,8 @@ void add_pinned(Catalogue& catalogue) {
     if (grid.size() == kAllInputs && !catalogue.is_full()) continue;
     std::vector<std::vector<Call>> groups;
     for (const Call& call : all_calls()) {
-      if (!catalogue.wants(pinned_name(call, grid))) continue;
+      if (!catalogue.wants(pinned_name(call, grid)) || !catalogue.can_run(call, grid.type))
+        continue;
       if (groups.empty() || groups.back().size() == kInOneKernel) groups.emplace_back();
       groups.back().push_back(call);
     }

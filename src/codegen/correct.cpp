@@ -143,6 +143,8 @@ Graph correct(const Graph& graph, const Flaws& flaws) {
 }
 
 bool is_plain(const CastSpec& spec, const Flaws& flaws) {
+  if (!flaws.has_float64 && (spec.from == DType::Float64 || spec.to == DType::Float64))
+    return false;
   // From a 32-bit integer there is no other way.
   const bool may_round = is_float(spec.to) && (is_float(spec.from) || size_of(spec.from) == 8);
   return is_plain(spec) && !(may_round && (flaws.of(spec.from).has(Op::Convert) ||

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "graph/graph.h"
+#include "lanewise/error.h"
 
 namespace lanewise {
 
@@ -33,6 +34,7 @@ class FloatFlaws {
 struct Flaws {
   FloatFlaws float32;
   FloatFlaws float64;
+  bool has_float64 = true;
 
   FloatFlaws of(DType type) const {
     return type == DType::Float32 ? float32 : type == DType::Float64 ? float64 : FloatFlaws();
@@ -52,6 +54,13 @@ inline constexpr uint64_t kSeldom = 1;
 /// The same graph for a flawed device. It needs correctly rounded Add and Mul, and a Div and Sqrt
 /// with 20 good bits; it uses no wider type. Reductions and casts are left as they are.
 Graph correct(const Graph& graph, const Flaws& flaws);
+
+struct NeedsFloat64 : TypeError {
+  NeedsFloat64() : TypeError("the kernel needs float64 arithmetic, which the device lacks") {}
+};
+
+/// The same graph with integers in place of float64. Throws NeedsFloat64 if it computes with one.
+Graph without_float64(const Graph& lowered);
 
 /// Whether a cast may be left to the language's own conversion.
 bool is_plain(const CastSpec& spec, const Flaws& flaws);

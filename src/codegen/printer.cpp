@@ -20,6 +20,7 @@ Program lowered(Program program, const Dialect& dialect) {
            (node.op == Op::Cast && is_plain(cast_spec(graph, node), dialect.flaws));
   };
   program.graph = lower(correct(program.graph, dialect.flaws), claims);
+  if (!dialect.flaws.has_float64) program.graph = without_float64(program.graph);
   return program;
 }
 

@@ -147,6 +147,7 @@ Flaws probe(Runtime& device, bool has_float64) {
   }
 
   Flaws flaws;
+  flaws.has_float64 = has_float64;
   for (const Trial& trial : trials) {
     FloatFlaws& of_type = trial.type == DType::Float64 ? flaws.float64 : flaws.float32;
     if (trial.wrong) of_type.set_inexact(trial.op);

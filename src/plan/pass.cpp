@@ -3,12 +3,25 @@
 #include <algorithm>
 #include <limits>
 
+#include "codegen/flaws.h"
 #include "core/lock.h"
 
 namespace lanewise {
 namespace {
 
 uint64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+[[noreturn]] void refuse_float64(const Arguments& arguments) {
+  const std::string lack = text(", but ", arguments.device(), " has no float64 arithmetic");
+  for (int slot = 0; slot < arguments.given(); ++slot) {
+    for (size_t i = 0; !arguments.is_new(slot) && i < arguments[slot].size(); ++i) {
+      const View view = arguments[slot][i].view;
+      if (!view.present() || view.dtype != DType::Float64) continue;
+      arguments.fail<TypeError>(arguments.entry_label(slot, i), " is float64", lack);
+    }
+  }
+  arguments.fail<TypeError>("computes in float64", lack);
+}
 
 }  // namespace
 
@@ -59,7 +72,11 @@ Launch Pass::prepare(const Arguments& arguments, Runtime& runtime) {
     executable_ = stage_->compiled[{&runtime, walk_}];
   }
   if (!executable_) {
-    executable_ = runtime.compile(program());
+    try {
+      executable_ = runtime.compile(program());
+    } catch (const NeedsFloat64&) {
+      refuse_float64(arguments);
+    }
     const std::scoped_lock lock(setup_mutex());
     stage_->compiled[{&runtime, walk_}] = executable_;
   }

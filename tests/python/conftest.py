@@ -6,6 +6,7 @@ On a thinned device (see support.is_thinned) every test runs, on at most MOST_CA
 
 import os
 import random
+import re
 from collections import defaultdict
 
 import pytest
@@ -40,6 +41,17 @@ def pytest_collection_modifyitems(config, items):
     }
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A device without float64 refuses arithmetic on such tensors, as test_float64.py checks."""
+    try:
+        return (yield)
+    except TypeError as error:
+        if re.search(r"is float64, but \S+ has no float64 arithmetic", str(error)):
+            pytest.skip("needs float64 arithmetic")
+        raise
 
 
 @pytest.fixture(params=_names())

@@ -23,6 +23,12 @@ def is_on_the_host(device):
     return bool(re.search(rf"^{device} .*\bCPU\b", lw._core.describe_devices(), re.MULTILINE))
 
 
+@functools.cache
+def has_float64(device):
+    """Whether the device computes in float64. Every one casts, compares and selects it."""
+    return not re.search(rf"^{device} .*no float64", lw._core.describe_devices(), re.MULTILINE)
+
+
 def is_thinned(device):
     """Such a driver is slow, so it gets a part of each sweep, unless LANEWISE_TEST_ALL=1."""
     return is_on_the_host(device) and os.environ.get("LANEWISE_TEST_ALL") != "1"

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lanewise as lw
-from support import Guarded, assert_same_bits, put, tree_sum
+from support import Guarded, assert_same_bits, has_float64, put, tree_sum
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", *FLOATS]
@@ -127,7 +127,7 @@ def cast(x, dtype):
     return Term(lambda *given: lw.cast(x.trace(*given), dtype), dtype, values)
 
 
-def grow(rng, terms, numbers):
+def grow(rng, terms, numbers, dtypes):
     """A new term from earlier ones, or None if their dtypes do not suit the operation."""
 
     def pick(choices):
@@ -144,7 +144,7 @@ def grow(rng, terms, numbers):
         traced, plain, compute = pick(UNARY)
         return compute(x.dtype) and applied(traced, plain, compute(x.dtype), x)
     if kind < 0.87:
-        return cast(x, pick(DTYPES))
+        return cast(x, pick(dtypes))
     dtype = promoted(a, b)
     return Term(
         lambda *given: lw.where(x.trace(*given) > 0, a.trace(*given), b.trace(*given)),
@@ -182,7 +182,8 @@ def remembered(term):
 def check_random_kernel(seed, device):
     rng = np.random.default_rng(seed)
     shape = SHAPES[rng.integers(len(SHAPES))]
-    dtypes = [str(dtype) for dtype in rng.choice(DTYPES, 3)]
+    usable = [dtype for dtype in DTYPES if dtype != "float64" or has_float64(device)]
+    dtypes = [str(dtype) for dtype in rng.choice(usable, 3)]
     shapes = shape, shape, shape[-1:] if rng.random() < 0.5 else shape
     arrays = [sample(rng, *each) for each in zip(dtypes, shapes, strict=True)]
     n, s, constant = int(rng.integers(0, 10)), float(rng.normal()), rng.choice([0, 1, 2]).item()
@@ -201,7 +202,7 @@ def check_random_kernel(seed, device):
         Term(lambda *_: float(constant), "float64", np.array(float(constant)), True),
     ]
     while len(terms) < 20:
-        if term := grow(rng, terms, numbers):
+        if term := grow(rng, terms, numbers, usable):
             terms.append(remembered(term))
 
     results = terms[-6:]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from support import TRAINABLE, Guarded, assert_same_bits, put, scalar
+from support import TRAINABLE, Guarded, assert_same_bits, has_float64, put, scalar
 
 
 def unscaled(values, inv_scale):
@@ -28,7 +28,8 @@ def test_unscale_multiplies_lists_of_any_sizes(device, dtype):
 def test_unscale_takes_any_strides_and_mixed_dtypes(device, seed):
     rng = np.random.default_rng(seed)
     shapes = [tuple(rng.choice([1, 2, 4, 7, 20], rng.integers(0, 5))) for _ in range(12)]
-    values = [rng.normal(0, 9, shape).astype(TRAINABLE[rng.integers(4)]) for shape in shapes]
+    kinds = 4 if has_float64(device) else 3
+    values = [rng.normal(0, 9, shape).astype(TRAINABLE[rng.integers(kinds)]) for shape in shapes]
     grads = [Guarded(x, device, rng) for x in values]
     lw.unscale_([g.tensor for g in grads], scalar(0, device), 0.25)
     for grad, x in zip(grads, values, strict=True):

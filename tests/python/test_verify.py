@@ -13,7 +13,7 @@ import pytest
 
 import lanewise as lw
 from lanewise._cli import main
-from support import is_thinned
+from support import has_float64, is_thinned
 
 ROOT = Path(__file__).parents[2]
 # Each kind of cast, and the CPU's bits for every function.
@@ -51,8 +51,9 @@ def test_the_quick_sweep_passes(verify, device):
     assert len(by_name) == len(reports)
     assert sum(name.startswith("cast/") for name in by_name) == 17 * 17 * 5 * 2
     assert all(report["passed"] and report["checked"] >= 256 for report in reports)
-    coverage = [by_name[f"gelu/float{bits}"]["coverage"] for bits in (16, 32, 64)]
+    coverage = [by_name[f"relu/float{bits}"]["coverage"] for bits in (16, 32, 64)]
     assert coverage == ["exhaustive", "thinned", "sampled"]
+    assert ("gelu/float64" in by_name) == has_float64(device)
     assert 0.5 < by_name["exp/float32"]["worst"][0]["error"] <= 3
     assert by_name["pinned/gelu/bfloat16"]["digest"] is not None
     assert by_name["cast/int32/float32/nearest_even"]["implementation"] == "hardware"
@@ -98,7 +99,8 @@ def test_native_conversions_show_their_own_answers(verify):
 
 
 def test_native_conversions_between_floats_are_right(verify, device):
-    for pattern in ("cast/float64/float32", "cast/int64/float64"):
+    wide = ["cast/float64/float32", "cast/int64/float64"]
+    for pattern in wide if has_float64(device) else ["cast/int64/float32"]:
         reports = verify(pattern, "--native", "--quick", "--json", "--device", device)
         assert {report["implementation"] for report in reports} == {"native"}
 
