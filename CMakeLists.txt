@@ -48,6 +48,8 @@ if(LANEWISE_PYTHON)
   add_subdirectory(python)
 endif()
 
+add_subdirectory(src/backends/sycl)
+
 if(LANEWISE_TESTS)
   enable_testing()
   include(tests/variant.cmake)

@@ -38,6 +38,15 @@ APT_TEST += clang
 METAL_CPP := $(abspath $(VENV))/metal/mlx/include/metal_cpp
 endif
 
+# Intel's runtime runs SYCL on an x86 CPU. Its wheel does not register the driver.
+ifeq ($(shell uname -sm),Linux x86_64)
+PIP_TEST += intel-sycl-rt>=2025.3 intel-opencl-rt dpctl
+TEST_DEVICES += sycl:0
+test: export OCL_ICD_FILENAMES ?= $(abspath $(VENV))/lib/libintelocl.so
+# Its vectorizer takes half of each kernel's build time. test_sycl.py turns it on again.
+test: export CL_CONFIG_USE_VECTORIZER ?= $(if $(LANEWISE_TEST_ALL),true,false)
+endif
+
 empty :=
 comma := ,
 with_commas = $(subst $(empty) $(empty),$(comma),$(strip $1))
@@ -87,6 +96,8 @@ test: test-environment $(BIN)/lanewise $(ROCM)
 	LANEWISE_TEST_DEVICES=$(LANEWISE_TEST_DEVICES) $(BIN)/python -m pytest -q --capture=sys
 	$(if $(METAL_CPP),LD_LIBRARY_PATH=$(LANEWISE_BUILD)/tests/metal LANEWISE_TEST_DEVICES=metal:0 \
 	  $(BIN)/python -m pytest -q -k metal)
+	$(if $(findstring sycl:0,$(LANEWISE_TEST_DEVICES)),\
+	  $(BIN)/lanewise verify --quick --device sycl:0 | grep -v ' ok$$')
 
 lint: lint-format lint-python lint-tidy
 

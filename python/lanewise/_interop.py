@@ -89,6 +89,14 @@ def has_tangent(x: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
+def xpu_queue(index: int) -> int:
+    """The address of PyTorch's current sycl::queue, or zero if it has none."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.xpu.is_initialized():
+        return 0
+    return int(torch.xpu.current_stream(index).sycl_queue)
+
+
 def torch_probes() -> tuple[Any, ...]:
     """Tensors against which the native module checks its idea of PyTorch's layout."""
     torch = sys.modules["torch"]

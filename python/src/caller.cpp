@@ -187,11 +187,8 @@ Tensor Caller::allocate(const View& wanted) {
 }
 
 Stream Caller::stream(Device device, Stream otherwise) const {
-  if (!device.is_host() && exchange_ != nullptr &&
-      exchange_->current_stream(device.dlpack_type(), device.index, &otherwise.handle) != 0) {
-    throw nb::python_error();
-  }
-  return otherwise;
+  if (device.is_host() || exchange_ == nullptr) return otherwise;
+  return dlpack::current_stream(*exchange_, device);
 }
 
 void Caller::run(Plan& plan, Stream stream) {

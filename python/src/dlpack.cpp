@@ -93,6 +93,16 @@ const Exchange* exchange_of(PyTypeObject* type) {
   return entry->second;
 }
 
+Stream current_stream(const Exchange& exchange, Device device) {
+  constexpr int kOneApi = 14;
+  const int type = device.dlpack_type();
+  Stream stream;
+  if (exchange.current_stream(type, device.index, &stream.handle) != 0) throw nb::python_error();
+  if (type != kOneApi || stream.handle != nullptr) return stream;
+  // PyTorch's exchange knows only the streams of CUDA and ROCm.
+  return {reinterpret_cast<void*>(nb::cast<uintptr_t>(interop().attr("xpu_queue")(device.index)))};
+}
+
 View view_of(const Description& tensor) {
   return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
           tensor.shape,

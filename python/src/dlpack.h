@@ -60,6 +60,9 @@ struct Exchange {
 /// Null if the type has none.
 const Exchange* exchange_of(PyTypeObject* type);
 
+/// The stream on which a library now queues its work for a device.
+Stream current_stream(const Exchange& exchange, Device device);
+
 /// Errors continue a sentence that starts with the argument's name. Strides may be null.
 View view_of(const Description& tensor);
 

@@ -47,12 +47,8 @@ Tensor import_tensor(nb::handle object, nb::handle device) {
   }
   // From here on it is used on the default stream, so its own library's work must be over.
   const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()));
-  Stream stream;
   if (exchange != nullptr && !tensor.device().is_host()) {
-    if (exchange->current_stream(tensor.device().dlpack_type(), tensor.device().index,
-                                 &stream.handle) != 0) {
-      throw nb::python_error();
-    }
+    const Stream stream = dlpack::current_stream(*exchange, tensor.device());
     if (stream.handle != nullptr) synchronize(tensor.device(), stream);
   }
   return device.is_none() ? tensor : moved(tensor, to_device(device));

@@ -4,11 +4,12 @@
 
 namespace lanewise {
 
-extern const Backend kCpuBackend, kCudaBackend, kHipBackend, kMetalBackend, kVulkanBackend;
+extern const Backend kCpuBackend, kCudaBackend, kHipBackend, kMetalBackend, kSyclBackend,
+    kVulkanBackend;
 
 std::span<const Backend* const> backends() {
-  static constexpr std::array all{&kCpuBackend, &kCudaBackend, &kHipBackend, &kMetalBackend,
-                                  &kVulkanBackend};
+  static constexpr std::array all{&kCpuBackend,   &kCudaBackend, &kHipBackend,
+                                  &kMetalBackend, &kSyclBackend, &kVulkanBackend};
   return all;
 }
 

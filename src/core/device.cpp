@@ -30,6 +30,15 @@ std::atomic<Runtime*>& entry_of(Device device) {
   return opened.at(device.backend)[device.index];
 }
 
+/// One that fails to open does not hide the next.
+std::string describe(Device device) {
+  try {
+    return runtime(device).description();
+  } catch (const DeviceError& error) {
+    return text("does not open: ", error.what());
+  }
+}
+
 }  // namespace
 
 Device::Device(std::string_view name) {
@@ -121,7 +130,7 @@ std::string describe_devices() {
       const int count = backends()[backend]->count();
       for (int index = 0; index < count; ++index) {
         const Device device = device_of(backend, index);
-        add(device.str(), runtime(device).description());
+        add(device.str(), describe(device));
       }
     } catch (const DeviceError& error) {
       add(std::string(backends()[backend]->name), text("no device: ", error.what()));

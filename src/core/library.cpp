@@ -20,20 +20,33 @@ std::vector<std::string>& roots() {
 
 }  // namespace
 
-Library::Library(const std::vector<std::string>& candidates, std::string_view advice) {
+Library::Library(const std::vector<std::string>& candidates, std::string_view advice)
+    : advice_(advice) {
+  std::string failure = candidates.front() + " was not found";
   for (const int only_if_loaded : {RTLD_NOLOAD, 0}) {
     for (const std::string& candidate : candidates) {
       handle_ = dlopen(candidate.c_str(), RTLD_NOW | RTLD_LOCAL | only_if_loaded);
       path_ = candidate;
       if (handle_ != nullptr) return;
+      // A library that is there but broken, or lacks another, is the one to tell of.
+      const char* const cause = dlerror();
+      if (cause != nullptr && !std::string_view(cause).starts_with(candidate + ": cannot open")) {
+        failure = text(candidate, " could not be loaded (", cause, ")");
+      }
     }
   }
-  throw DeviceError(text(candidates.front(), " could not be loaded; ", advice));
+  throw DeviceError(text(failure, "; ", advice));
 }
 
 void* Library::symbol(const char* name) const {
   if (void* found = dlsym(handle_, name)) return found;
-  throw DeviceError(text(path_, " is too old: it lacks ", name));
+  throw DeviceError(text(path_, " is too old: it lacks ", name, "; ", advice_));
+}
+
+std::string folder_of(const void* function) {
+  Dl_info found{};
+  const std::string path = dladdr(function, &found) != 0 ? found.dli_fname : "";
+  return path.substr(0, path.rfind('/') + 1);
 }
 
 void add_package_folder(std::string folder) {

@@ -11,7 +11,7 @@ namespace lanewise {
 class Library {
  public:
   /// Takes the first candidate that the process has loaded already, or else the first that loads.
-  /// Otherwise throws a DeviceError that ends with `advice`.
+  /// Otherwise throws a DeviceError. Its errors end with `advice`.
   Library(const std::vector<std::string>& candidates, std::string_view advice);
 
   /// Throws a DeviceError if the library lacks the function.
@@ -27,7 +27,11 @@ class Library {
 
   void* handle_ = nullptr;
   std::string path_;
+  std::string advice_;
 };
+
+/// The folder of the library that holds a function, with its last slash.
+std::string folder_of(const void* function);
 
 /// The files that match a glob pattern, newest version first. A relative pattern is tried in each
 /// folder given to `add_package_folder`.

@@ -8,3 +8,7 @@ target_include_directories(lanewise_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_D
 target_link_libraries(lanewise_tests PRIVATE lanewise GTest::gtest_main Threads::Threads)
 set_target_properties(lanewise_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 add_test(NAME lanewise_tests COMMAND lanewise_tests)
+
+if(TARGET lanewise_sycl)
+  add_subdirectory(sycl)
+endif()

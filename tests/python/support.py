@@ -45,6 +45,11 @@ def python(*arguments):
     return done.stdout
 
 
+def loaded(library):
+    """The path of a shared library of this process."""
+    return re.search(rf"/\S*/{library}", Path("/proc/self/maps").read_text())[0]
+
+
 def put(array, device):
     """A copy on the device, in the same memory order."""
     return lw.asarray(np.array(array, order="K"), device=device)

@@ -40,7 +40,7 @@ struct Nvrtc : cuda_hip::Compiler {
     library.bind(count_architectures, "nvrtcGetNumSupportedArchs");
     library.bind(architectures, "nvrtcGetSupportedArchs");
     // NVRTC opens its built-ins by bare name, which fails in a Python package's folder.
-    const std::string folder = cuda_hip::folder_of(reinterpret_cast<void*>(architectures));
+    const std::string folder = folder_of(reinterpret_cast<void*>(architectures));
     dlopen(text(folder, "libnvrtc-builtins.so.", release()).c_str(), RTLD_NOW);
   }
 

@@ -1,7 +1,5 @@
 #include "backends/cuda_hip/api.h"
 
-#include <dlfcn.h>
-
 #include <memory>
 
 #include "core/text.h"
@@ -60,12 +58,6 @@ std::string Compiler::compile(const std::string& source, std::span<const char* c
     throw DeviceError(text(backend_, ": ", title_, " refused a kernel: ", log_(program).c_str()));
   }
   return wanted(program);
-}
-
-std::string folder_of(const void* function) {
-  Dl_info found{};
-  const std::string path = dladdr(function, &found) != 0 ? found.dli_fname : "";
-  return path.substr(0, path.rfind('/') + 1);
 }
 
 }  // namespace lanewise::cuda_hip

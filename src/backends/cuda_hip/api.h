@@ -112,7 +112,4 @@ class Compiler {
   Output log_;
 };
 
-/// The folder of the library that holds a function, with its last slash.
-std::string folder_of(const void* function);
-
 }  // namespace lanewise::cuda_hip

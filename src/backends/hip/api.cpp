@@ -32,7 +32,7 @@ std::vector<std::string> runtime_candidates() {
 
 /// Only the runtime's own hipRTC is sure to make code that it can load.
 std::vector<std::string> compiler_candidates() {
-  const std::string folder = cuda_hip::folder_of(reinterpret_cast<void*>(driver().init));
+  const std::string folder = folder_of(reinterpret_cast<void*>(driver().init));
   const std::string release = driver().release();
   const std::string file = text("libhiprtc.so.", release.substr(0, release.find('.')));
   return {folder + file, folder + "libhiprtc.so", file};

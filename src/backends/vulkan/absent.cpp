@@ -8,8 +8,8 @@ namespace {
 template <class Result, class... Arguments>
 Result refuse(Arguments... /*unused*/) {
   throw DeviceError(
-      "this build has no Vulkan back end; build with Vulkan's headers and glslang (on Debian, "
-      "libvulkan-dev, glslang-dev and spirv-tools)");
+      "this build has no Vulkan back end; install Vulkan's headers and glslang (on Debian, "
+      "libvulkan-dev, glslang-dev and spirv-tools), then build again");
 }
 
 }  // namespace

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "codegen/dialect.h"
+
+namespace lanewise::sycl {
+
+/// The kernel's one argument: the table's words if they are inline; else its address and its rows.
+/// OpenCL promises 1024 bytes of arguments.
+inline constexpr int kMaxInlineWords = 128;
+
+/// OpenCL C 1.2.
+Dialect dialect(const Flaws& flaws = {});
+
+/// Whether OpenCL C has a function for a cast, whatever its answers.
+bool has_conversion(const CastSpec& spec);
+
+}  // namespace lanewise::sycl

@@ -1,0 +1,217 @@
+// A SYCL device, on the caller's queue or on one of its own.
+#include <algorithm>
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "backends/sycl/api.h"
+#include "backends/sycl/dialect.h"
+#include "backends/sycl/memory.h"
+#include "core/backend.h"
+#include "core/lock.h"
+#include "core/text.h"
+#include "lanewise/error.h"
+#include "lanewise/sycl.h"
+
+namespace lanewise {
+namespace sycl {
+namespace {
+
+struct Compiled : Executable {
+  Source source;
+  std::unique_ptr<const Function> function;
+};
+
+const Compiled& compiled(const Launch& launch) {
+  return *static_cast<const Compiled*>(launch.executable);
+}
+
+size_t uploaded_bytes(const Launch& launch) {
+  return compiled(launch).source.inline_table ? 0 : launch.table.size_bytes();
+}
+
+void gather_tables(std::span<const Launch> launches, std::byte* to) {
+  for (const Launch& launch : launches) {
+    to = std::ranges::copy(std::as_bytes(launch.table).first(uploaded_bytes(launch)), to).out;
+  }
+}
+
+uint64_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+class SyclRuntime : public Runtime {
+ public:
+  explicit SyclRuntime(std::unique_ptr<Driver> driver) : driver_(std::move(driver)) {
+    flaws_ = probe(*this, driver_->has_float64());
+    on_device_.trim();
+    pinned_.trim();
+  }
+
+  std::string description() const override {
+    return text(driver_->description(), flaws_.has_float64 ? "; " : ", no float64; ",
+                describe(flaws_));
+  }
+
+  const Flaws* flaws() const override { return &flaws_; }
+
+  bool converts(const CastSpec& spec, bool uncorrected) const override {
+    return uncorrected && has_conversion(spec);
+  }
+
+  std::shared_ptr<void> allocate(size_t bytes) override {
+    return {driver_->allocate(bytes, Place::Device), [this](void* memory) {
+              try {
+                wait_for_every_call();
+              } catch (const DeviceError&) {
+                return;  // what may still be in use is not freed
+              }
+              driver_->free(memory);
+            }};
+  }
+
+  void upload(void* to, const void* host, size_t bytes, Stream stream) override {
+    copy(Copy{to, host, bytes}, stream);
+  }
+
+  void download(void* host, const void* from, size_t bytes, Stream stream) override {
+    copy(Copy{host, from, bytes}, stream);
+  }
+
+  void synchronize(Stream stream) override {
+    if (driver_->identify(stream).id == 0) wait_for_every_call();
+    driver_->synchronize(stream);
+  }
+
+  std::shared_ptr<const Executable> compile(const Program& program) override {
+    auto kernel = std::make_shared<Compiled>();
+    kernel->source = print(program, dialect(flaws_));
+    kernel->chunk = kernel->source.chunk;
+    {
+      const std::scoped_lock lock(setup_mutex());
+      const auto known = by_source_.find(kernel->source.text);
+      if (known != by_source_.end()) return known->second;
+    }
+    kernel->function = driver_->build(kernel->source.text);
+    const std::scoped_lock lock(setup_mutex());
+    return by_source_.try_emplace(kernel->source.text, kernel).first->second;
+  }
+
+  void submit(Stream stream, const Work& work) override {
+    const Queue queue = driver_->identify(stream);
+    const size_t scratch_bytes = (work.scratch_bytes + 15) / 16 * 16;
+    size_t table_bytes = 0;
+    for (const Launch& launch : work.launches) table_bytes += uploaded_bytes(launch);
+    const size_t bytes = scratch_bytes + table_bytes;
+
+    const std::scoped_lock lock(mutex_);
+    std::vector<Pool::Block*> borrowed;
+    const auto take = [&](Pool& pool, size_t wanted) -> std::byte* {
+      if (wanted == 0) return nullptr;
+      if (queue.is_recording) return pool.give(wanted);
+      return borrowed.emplace_back(&pool.lend(wanted, queue.id))->memory.get();
+    };
+    std::byte* const scratch = take(on_device_, bytes);
+    std::byte* const staged = take(pinned_, table_bytes);
+    work.fill(address_of(scratch));
+    gather_tables(work.launches, staged);
+
+    std::byte* table = scratch + scratch_bytes;
+    std::vector<Command> commands;
+    if (table_bytes > 0) commands.emplace_back(Copy{table, staged, table_bytes});
+    std::vector<std::array<uint64_t, 2>> remote(work.launches.size());
+    for (size_t k = 0; const Launch& launch : work.launches) {
+      const auto& [source, function] = std::tie(compiled(launch).source, compiled(launch).function);
+      remote[k] = {address_of(table), launch.rows};
+      commands.emplace_back(Run{function.get(), source.workgroups(launch.chunks), kThreads,
+                                source.inline_table ? launch.table : remote[k]});
+      table += uploaded_bytes(launch);
+      ++k;
+    }
+    const Event done = enqueue(stream, queue, commands);
+    for (Pool::Block* block : borrowed) {
+      block->queue = queue.id;
+      block->last_use = done;
+    }
+  }
+
+  size_t scratch_bytes() override {
+    const std::scoped_lock lock(mutex_);
+    return on_device_.bytes();
+  }
+
+ private:
+  /// Work on the device's own queue takes turns with our work on all others, as on CUDA's default
+  /// stream: a tensor may pass between calls with a stream and calls without.
+  Event enqueue(Stream stream, Queue queue, std::span<const Command> commands) {
+    if (queue.is_recording) return driver_->submit(stream, commands, {});
+    std::erase_if(last_calls_, [&](const auto& last) {
+      return last.first != queue.id && last.second->has_come();
+    });
+    std::vector<Event> after;
+    // The same id may also be that of a queue which was destroyed while it still had work.
+    for (const auto& [id, event] : last_calls_) {
+      if (id == 0 ? queue.id != 0 : queue.id == 0 || queue.id == id) after.push_back(event);
+    }
+    return last_calls_[queue.id] = driver_->submit(stream, commands, after);
+  }
+
+  void copy(const Command& command, Stream stream) {
+    const Queue queue = driver_->identify(stream);
+    if (queue.is_recording) throw ValueError("sycl: a graph cannot record a copy between devices");
+    std::unique_lock lock(mutex_);
+    const Event done = enqueue(stream, queue, {&command, 1});
+    lock.unlock();
+    done->wait();
+  }
+
+  void wait_for_every_call() {
+    std::unique_lock lock(mutex_);
+    const std::map<size_t, Event> calls = last_calls_;
+    lock.unlock();
+    for (const auto& [id, event] : calls) event->wait();
+  }
+
+  std::unique_ptr<Driver> driver_;
+  Flaws flaws_;
+  std::map<std::string_view, std::shared_ptr<const Compiled>> by_source_;
+  std::mutex mutex_;
+  Pool on_device_{*driver_, Place::Device};
+  Pool pinned_{*driver_, Place::Pinned};
+  /// By queue.
+  std::map<size_t, Event> last_calls_;
+};
+
+std::string emit(const Program& program, std::string_view target) {
+  if (!target.empty()) {
+    throw ValueError(text("sycl: target is '", target, "', but one source serves every device"));
+  }
+  return print(program, dialect()).text;
+}
+
+}  // namespace
+}  // namespace sycl
+
+extern const Backend kSyclBackend{
+    "sycl", 14, sycl::count_devices,
+    [](int index) -> std::unique_ptr<Runtime> {
+      return std::make_unique<sycl::SyclRuntime>(sycl::module().open(index));
+    },
+    sycl::emit};
+
+Device sycl_device(Stream queue) {
+  if (queue.handle == nullptr) throw ValueError("sycl_device: queue is null");
+  if (const std::optional<int> index = sycl::module().index_of(queue)) {
+    return Device(text("sycl:", *index));
+  }
+  static std::vector<std::pair<const sycl::Driver*, Device>> adopted;
+  const std::scoped_lock lock(setup_mutex());
+  for (const auto& [driver, device] : adopted) {
+    if (driver->serves(queue)) return device;
+  }
+  std::unique_ptr<sycl::Driver> owned = sycl::module().adopt(queue);
+  const sycl::Driver* const driver = owned.get();
+  const Device device =
+      add_device(kSyclBackend, std::make_unique<sycl::SyclRuntime>(std::move(owned)));
+  return adopted.emplace_back(driver, device).second;
+}
+
+}  // namespace lanewise

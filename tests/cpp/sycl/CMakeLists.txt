@@ -1,0 +1,6 @@
+add_executable(sycl_queue_test queue_test.cpp)
+target_link_libraries(sycl_queue_test PRIVATE lanewise sycl_runtime GTest::gtest_main)
+target_compile_options(sycl_queue_test PRIVATE -O0)
+add_dependencies(sycl_queue_test lanewise_sycl)
+set_target_properties(sycl_queue_test PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+add_test(NAME sycl_queue_test COMMAND sycl_queue_test)

@@ -1,0 +1,46 @@
+"""A missing or broken runtime removes only its own devices, and says what to install."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import lanewise as lw
+from support import loaded, python
+
+# The files that each back end looks for first.
+RUNTIMES = {
+    "cuda": ["libcuda.so.1"],
+    "hip": ["libamdhip64.so.6", "libamdhip64.so.7"],
+    "sycl": ["libsycl.so.8", "libsycl.so.9"],
+    "vulkan": ["libvulkan.so.1"],
+}
+
+EVERY_DEVICE_WORKS = """
+import lanewise as lw
+
+print(lw._core.describe_devices())
+for device in lw.devices():
+    print("ran on", device, lw.abs(lw.asarray([-3], device=device)).numpy())
+"""
+
+
+@pytest.mark.parametrize("backend", RUNTIMES)
+@pytest.mark.parametrize("fault", ["no library", "another library"])
+def test_the_other_devices_remain(backend, fault, tmp_path, monkeypatch):
+    if backend == "hip" and (torch.version.hip or Path("/opt/rocm").exists()):
+        pytest.skip("another runtime would be found")
+    monkeypatch.delenv("ROCM_PATH", raising=False)
+    for name in RUNTIMES[backend]:
+        if fault == "no library":
+            Path(tmp_path, name).write_text(fault)
+        else:
+            shutil.copy(loaded("libm.so.6"), tmp_path / name)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    output = python("-c", EVERY_DEVICE_WORKS)
+    assert re.search(f"^{backend} +no device: .*; install ", output, re.MULTILINE), output
+    others = [str(device) for device in lw.devices() if not str(device).startswith(backend)]
+    assert re.findall(r"ran on (\S+) \[3\]", output) == others
