@@ -47,6 +47,26 @@ Id corrected_fma(Traced<T> a, Traced<T> b, Traced<T> c, FloatFlaws flaws, Contex
   return seldom(is_risky, exact.multiply_add(a, b, c), fast);
 }
 
+template <class T>
+Id corrected_comparison(Op op, Traced<T> a, Traced<T> b) {
+  const Graph& graph = Target::graph();
+  const bool is_left = graph[a.id].op == Op::Constant;
+  const Id bound = is_left ? a.id : b.id;
+  const T value = from_bits<T>(graph[bound].imm);
+  if (op == Op::Lt && graph[bound].op == Op::Constant && value == 0) {
+    return (is_left ? Exact<T>::is_positive(b) : Exact<T>::is_negative(a)).id;
+  }
+  if (!is_sizable(graph, bound)) return Exact<T>::compare(op, a, b).id;
+  if (op == Op::Eq || op == Op::Ne) return kNone;
+
+  // A driver makes `x < c ? x : c` a minimum, which flushes x. Against c's neighbour it cannot.
+  constexpr T kInfinity = std::numeric_limits<T>::infinity();
+  const T neighbour = std::nextafter(value, (op == Op::Lt) == is_left ? kInfinity : -kInfinity);
+  if (neighbour == value) return Exact<T>::compare(op, a, b).id;
+  (is_left ? a : b) = neighbour;
+  return Mask::make(op == Op::Lt ? Op::Le : Op::Lt, a.id, b.id).id;
+}
+
 /// kNone if the device gets this primitive right.
 template <class T>
 Id corrected(const Node& node, FloatFlaws flaws, Context context) {
@@ -82,8 +102,7 @@ Id corrected(const Node& node, FloatFlaws flaws, Context context) {
     case Op::Ne:
     case Op::Lt:
     case Op::Le:
-      if (!flaws.has(Op::Lt) || has_sizable || a.id == b.id) return kNone;
-      return Exact<T>::compare(node.op, a, b).id;
+      return flaws.has(Op::Lt) && a.id != b.id ? corrected_comparison(node.op, a, b) : kNone;
     default: return kNone;
   }
 }

@@ -94,6 +94,8 @@ class Exact {
     return op == Op::Ne ? holds | !ordered : holds & ordered;
   }
 
+  static Mask is_positive(F x) { return bits(x) - 1 < kField; }
+  static Mask is_negative(F x) { return bits(x) - (kSign + 1) < kField; }
   static Mask is_subnormal(F x) { return magnitude(x) - 1 < kUnit - 1; }
 
  private:

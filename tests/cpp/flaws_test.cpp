@@ -31,6 +31,15 @@ bool same(DType type, uint64_t a, uint64_t b) {
   return a == b || (is_nan(a) && is_nan(b));
 }
 
+/// A choice between the two sides of its own comparison, which NVIDIA's driver makes a min or a
+/// max.
+bool is_extremum(const Graph& graph, const Node& node) {
+  if (node.op != Op::Select) return false;
+  const Node& test = graph[node.in[0]];
+  return (test.op == Op::Lt || test.op == Op::Le) &&
+         std::minmax(test.in[0], test.in[1]) == std::minmax(node.in[1], node.in[2]);
+}
+
 /// Runs programs without elements.
 class Simulated : public Runtime {
  public:
@@ -51,6 +60,9 @@ class Simulated : public Runtime {
         values[id] = node.op == Op::Constant ? node.imm : columns[node.imm];
       } else {
         values[id] = step(node, graph[a].type, values[a], values[b], values[c]);
+        if (is_extremum(graph, node) && flaws_.of(node.type).flushes(Op::Lt)) {
+          values[id] = flushed(node.type, values[id]);
+        }
       }
     }
     return written;
@@ -189,6 +201,31 @@ TEST(Flaws, CorrectedPrimitivesGiveTheHostsBits) {
       }
       expect_the_hosts_bits(flaws, type, {Op::Sqrt, type}, 1, kTrials);
       expect_the_hosts_bits(flaws, type, {Op::Fma, type}, 3, 5 * kTrials);
+    }
+  }
+}
+
+TEST(Flaws, CorrectedComparisonsWithAConstantGiveTheHostsAnswer) {
+  const Flaws flaws = flaws_of({}, {Op::Lt});
+  Simulated host({});
+  Simulated device(flaws);
+  std::vector<uint64_t> edges;
+  for (const uint32_t magnitude :
+       {0, 1, 0x3FFFFFFF, 0x40000000, 0x40000001, 0x7F7FFFFF, 0x7F800000, 0x7F800001}) {
+    edges.insert(edges.end(), {magnitude, magnitude | 0x80000000});
+  }
+  for (const Op op : {Op::Eq, Op::Ne, Op::Lt, Op::Le}) {
+    for (size_t k = 0; k < 2 * edges.size(); ++k) {
+      Graph graph;
+      std::array sides{graph.leaf(Op::RowWord, DType::Float32, 0),
+                       graph.constant(DType::Float32, edges[k / 2])};
+      graph.add(Op::Write, DType::Bool, graph.constant(DType::UInt64, 0),
+                graph.add(op, DType::Bool, sides[k % 2], sides[1 - k % 2]),
+                graph.constant(DType::Bool, 1));
+      const Graph corrected = correct(graph, flaws);
+      for (const uint64_t x : edges) {
+        EXPECT_EQ(device.run(corrected, &x), host.run(graph, &x)) << k << " " << std::hex << x;
+      }
     }
   }
 }

@@ -16,17 +16,18 @@ TRAINABLE = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 
 
 @functools.cache
+def description(device):
+    return re.search(rf"^{device} +(.*)", lw._core.describe_devices(), re.MULTILINE)[1]
+
+
 def is_on_the_host(device):
     """Whether a device other than "cpu" says in its description that it runs on the CPU."""
-    if device == "cpu":
-        return False
-    return bool(re.search(rf"^{device} .*\bCPU\b", lw._core.describe_devices(), re.MULTILINE))
+    return device != "cpu" and bool(re.search(r"\bCPU\b", description(device)))
 
 
-@functools.cache
 def has_float64(device):
     """Whether the device computes in float64. Every one casts, compares and selects it."""
-    return not re.search(rf"^{device} .*no float64", lw._core.describe_devices(), re.MULTILINE)
+    return "no float64" not in description(device)
 
 
 def is_thinned(device):

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 import lanewise as lw
 from lanewise._cli import main
-from support import has_float64, is_thinned
+from support import description, has_float64, is_thinned
 
 ROOT = Path(__file__).parents[2]
 # Each kind of cast, and the CPU's bits for every function.
@@ -98,11 +99,16 @@ def test_native_conversions_show_their_own_answers(verify):
     assert "1 of 1 cases failed" in table
 
 
-def test_native_conversions_between_floats_are_right(verify, device):
-    wide = ["cast/float64/float32", "cast/int64/float64"]
+def test_native_conversions_are_right_unless_the_probe_found_that_they_flush(device, capsys):
+    reports = []
+    wide = ["cast/float64/float32", "cast/float32/float64", "cast/int64/float64"]
     for pattern in wide if has_float64(device) else ["cast/int64/float32"]:
-        reports = verify(pattern, "--native", "--quick", "--json", "--device", device)
-        assert {report["implementation"] for report in reports} == {"native"}
+        main(["verify", pattern, "--native", "--quick", "--json", "--device", device])
+        reports += json.loads(capsys.readouterr().out)
+    assert {report["implementation"] for report in reports} == {"native"}
+    wrong = {name for r in reports for name, tally in r["by_class"].items() if tally["mismatches"]}
+    flushes = re.search(r"flushed by \S*convert", description(device))
+    assert wrong == ({"subnormal"} if flushes else set())
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ struct Spy {
   uint32_t most_workgroups = UINT32_MAX;
   int most_allocations = 4096;
   bool is_lost = false;
+  bool poses_as_gpu = false;
 };
 
 inline Spy spy;
@@ -76,6 +77,7 @@ inline PFN_vkVoidFunction spying_loader(VkInstance instance, const char* name) {
             vkGetPhysicalDeviceProperties2(device, all);
             uint32_t& limit = all->properties.limits.maxComputeWorkGroupCount[0];
             limit = std::min(limit, spy.most_workgroups);
+            if (spy.poses_as_gpu) all->properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
           }),
   };
 #undef SPY

@@ -231,6 +231,12 @@ TEST_F(Vulkan, DispatchesStayWithinTheLimitOnWorkgroups) {
   EXPECT_EQ(spy.widest_dispatch, 3);
 }
 
+TEST_F(Vulkan, TheSourceForGpusRunsToo) {
+  spy.poses_as_gpu = true;
+  const lw::Tensor integers = lw::cast(put({-1.5, 2.5}), lw::DType::Int32);
+  EXPECT_EQ(read(lw::cast(lw::cast(integers, lw::DType::Float64), kFloat)), (Floats{-1, 2}));
+}
+
 TEST_F(Vulkan, AMissingFeatureIsNamed) {
   const auto refused = expect_error<lw::DeviceError>;
   info.enabled = {.bufferDeviceAddress = true};
