@@ -26,7 +26,7 @@ struct Features {
   /// Required.
   bool bufferDeviceAddress = false;
   bool shaderInt64 = false;
-  /// For tensors of float64, of 2-byte types and of 1-byte types.
+  /// For arithmetic in float64, and for tensors of 2-byte types and of 1-byte types.
   bool shaderFloat64 = false;
   bool storageBuffer16BitAccess = false;
   bool storageBuffer8BitAccess = false;

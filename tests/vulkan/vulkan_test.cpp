@@ -243,10 +243,11 @@ TEST_F(Vulkan, AMissingFeatureIsNamed) {
   refused("lacks the feature shaderInt64", [&] { device(); });
   info.enabled.shaderInt64 = true;
   const auto use = [&](lw::DType dtype) { kIncrement({lw::Tensor::empty({1}, dtype, device())}); };
-  refused("needs the feature shaderFloat64", [&] { use(lw::DType::Float64); });
+  expect_error<lw::TypeError>("no float64 arithmetic", [&] { use(lw::DType::Float64); });
   refused("needs the feature storageBuffer16BitAccess", [&] { use(lw::DType::Float16); });
   refused("needs the feature storageBuffer8BitAccess", [&] { use(lw::DType::Int8); });
-  EXPECT_EQ(read(lw::norm(put({3, 4}))), Floats{5});
+  const lw::Tensor wide = lw::cast(lw::norm(put({3, 4})), lw::DType::Float64);
+  EXPECT_EQ(read(lw::cast(wide, kFloat)), Floats{5});
 }
 
 TEST_F(Vulkan, ExhaustedMemoryIsReportedAndWaitedFor) {

@@ -75,7 +75,6 @@ void check_features(const Context& context, const Words& words) {
                            ", which is not enabled on ", context.properties.deviceName));
   };
   const Features& has = context.enabled;
-  require(kFloat64, has.shaderFloat64, "float64", "shaderFloat64");
   require(kStorage16, has.storageBuffer16BitAccess, "a 2-byte type", "storageBuffer16BitAccess");
   require(kStorage8, has.storageBuffer8BitAccess, "a 1-byte type", "storageBuffer8BitAccess");
 }
