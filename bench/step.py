@@ -20,7 +20,7 @@ SCALE = 1024.0
 
 def pytorch_step(params: list[torch.nn.Parameter], device: str) -> Callable[[], None]:
     optimizer = torch.optim.AdamW(params, fused=True)
-    scaler = torch.amp.GradScaler(device, init_scale=SCALE)
+    scaler = torch.amp.grad_scaler.GradScaler(device, init_scale=SCALE)
     scaler.scale(torch.ones((), device=device))
 
     def step() -> None:

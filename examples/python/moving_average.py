@@ -22,7 +22,7 @@ def main() -> None:
 
     for step in range(10):
         for weight in weights:
-            weight += 0.01 * torch.randn_like(weight)
+            weight.add_(torch.randn_like(weight), alpha=0.01)
         decay = (1 + step) / (10 + step)  # a new number compiles nothing
         update_average(averages, weights, decay=decay)
         expected = [

@@ -89,14 +89,17 @@ class Tensors {
   using Fetch = View (*)(const void* list, size_t index);
 
   Tensors() = default;
-  Tensors(const void* list, Fetch fetch, size_t size, bool is_list)
-      : list_(list), fetch_(fetch), size_(size), is_list_(is_list) {}
+  /// With `any_thread`, one of the library's threads may do the fetching.
+  Tensors(const void* list, Fetch fetch, size_t size, bool is_list, bool any_thread = false)
+      : list_(list), fetch_(fetch), size_(size), is_list_(is_list), any_thread_(any_thread) {}
   Tensors(const Tensor& tensor) : Tensors(&tensor, fetch_tensor, 1, false) {}
-  Tensors(std::span<const Tensor> list) : Tensors(list.data(), fetch_tensor, list.size(), true) {}
+  Tensors(std::span<const Tensor> list)
+      : Tensors(list.data(), fetch_tensor, list.size(), true, true) {}
   Tensors(const std::vector<Tensor>& list) : Tensors(std::span(list)) {}
 
   explicit operator bool() const { return fetch_ != nullptr; }
   bool is_list() const { return is_list_; }
+  bool any_thread() const { return any_thread_; }
   size_t size() const { return size_; }
   View operator[](size_t index) const { return fetch_(list_, index); }
 
@@ -109,6 +112,7 @@ class Tensors {
   Fetch fetch_ = nullptr;
   size_t size_ = 0;
   bool is_list_ = false;
+  bool any_thread_ = false;
 };
 
 }  // namespace lanewise

@@ -3,7 +3,10 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <string_view>
 #include <utility>
+
+#include "core/threads.h"
 
 namespace lanewise {
 namespace {
@@ -33,14 +36,34 @@ View fetch(const void* list, size_t index) {
   return view;
 }
 
+/// Threads share a long list, since each can wait for only a few cache misses at once. They only
+/// read Python's objects, while this thread holds the interpreter lock.
+template <class Visitor>
+void in_ranges(size_t count, Visitor visit) {
+  constexpr size_t kRange = 512;
+  if (count < 4 * kRange) return visit(0, count);
+  run_tasks((count + kRange - 1) / kRange,
+            [&](size_t k) { visit(k * kRange, std::min(count, (k + 1) * kRange)); });
+}
+
 /// The tensors inside some objects, with null for null.
-std::vector<const Impl*> impls_of(const std::vector<PyObject*>& objects) {
-  std::vector<const Impl*> impls(objects.size());
-  for (size_t i = 0; i < objects.size(); ++i) {
-    if (i + 4 * kAhead < objects.size()) __builtin_prefetch(objects[i + 4 * kAhead]);
+void find_impls(const std::vector<PyObject*>& objects, std::vector<const Impl*>& impls,
+                size_t first, size_t end) {
+  for (size_t i = first; i < end; ++i) {
+    if (i + 4 * kAhead < end) __builtin_prefetch(objects[i + 4 * kAhead]);
     if (objects[i] != nullptr) impls[i] = plain_impl(objects[i]);
   }
-  return impls;
+}
+
+/// Unlike ==, this runs no Python code. A key that a checkpoint brought is not the interned one.
+bool is_named(PyObject* key, PyObject* name) {
+  if (key == name) return true;
+  if (!PyUnicode_CheckExact(key) || !PyUnicode_CheckExact(name)) return false;
+  const auto bytes = [](PyObject* x) {
+    return std::string_view(static_cast<const char*>(PyUnicode_DATA(x)),
+                            PyUnicode_GET_LENGTH(x) * PyUnicode_KIND(x));
+  };
+  return PyUnicode_KIND(key) == PyUnicode_KIND(name) && bytes(key) == bytes(name);
 }
 
 /// A tensor's hash runs Python code, but the state is mostly in the parameters' order.
@@ -71,52 +94,77 @@ std::vector<Argument> Lists::lend(Caller& caller, Device /*device*/) {
 
 void Lists::raise_versions() const { interop().attr("mark_written")(lists_.at(0)); }
 
-void Walk::find_gradients() {
+void Walk::list_rows() {
+  Py_ssize_t cursor = 0;
+  for (const nb::handle group : groups_) {
+    const nb::object params = group[0];
+    const nb::object keys = group[1];
+    if (!PyList_Check(params.ptr()) || !PyTuple_Check(keys.ptr())) not_plain();
+    const Keys names(PySequence_Fast_ITEMS(keys.ptr()), nb::len(keys));
+    if (states_.size() < names.size()) states_.resize(names.size());
+    bool has_state = false;
+    group_sizes_.push_back(nb::len(params));
+    for (size_t k = 0; k < names.size(); ++k) {
+      if (names[k] == Py_None) continue;
+      has_state = true;
+      states_[k].resize(1);  // in use
+    }
+    for (PyObject* const param : Keys(PySequence_Fast_ITEMS(params.ptr()), nb::len(params))) {
+      PyObject* own = has_state ? next_state_if(param, state_.ptr(), cursor) : nullptr;
+      if (has_state && own == nullptr && TorchReader::get().grad_of(plain_impl(param)) != nullptr) {
+        own = PyDict_GetItem(state_.ptr(), param);
+        if (own == nullptr) not_plain();
+      }
+      params_.push_back(param);
+      rows_.push_back({own, names});
+    }
+  }
+  lists_.assign(2, std::vector<const Impl*>(params_.size()));
+  for (std::vector<PyObject*>& state : states_) {
+    if (!state.empty()) state.resize(params_.size());
+    lists_.emplace_back(state.size());
+  }
+}
+
+void Walk::find_gradients(size_t first, size_t end) {
   const TorchReader& reader = TorchReader::get();
-  std::vector<const Impl*> params = impls_of(params_);
-  std::vector<const Impl*> grads(params.size());
-  for (size_t i = 0; i < params.size(); ++i) {
-    if (i + 2 * kAhead < params.size()) {
+  std::vector<const Impl*>& params = lists_[0];
+  std::vector<const Impl*>& grads = lists_[1];
+  find_impls(params_, params, first, end);
+  for (size_t i = first; i < end; ++i) {
+    if (i + 2 * kAhead < end) {
       __builtin_prefetch(&params[i + 2 * kAhead]->autograd);
       TorchReader::prefetch_grad(params[i + kAhead]);
     }
     grads[i] = reader.grad_of(params[i]);
     if (grads[i] == nullptr) params[i] = nullptr;
   }
-  if (std::ranges::all_of(grads, std::logical_not())) not_plain();
-  lists_.clear();
-  lists_.push_back(std::move(params));
-  lists_.push_back(std::move(grads));
 }
 
-void Walk::find_state(size_t first, size_t end, const nb::tuple& keys, Py_ssize_t& cursor) {
-  const std::span names(PySequence_Fast_ITEMS(keys.ptr()), keys.size());
-  if (states_.size() < names.size()) states_.resize(names.size());
-  if (std::ranges::all_of(names, [](PyObject* name) { return name == Py_None; })) return;
-  std::vector<PyObject*> dicts;
-  dicts.reserve(end - first);
+void Walk::find_state(size_t first, size_t end) {
   for (size_t i = first; i < end; ++i) {
-    PyObject* own = next_state_if(params_[i], state_.ptr(), cursor);
-    if (lists_[0][i] != nullptr && own == nullptr) own = PyDict_GetItem(state_.ptr(), params_[i]);
-    if (lists_[0][i] != nullptr && own == nullptr) not_plain();
-    dicts.push_back(lists_[0][i] == nullptr ? nullptr : own);
-  }
-  for (size_t k = 0; k < names.size(); ++k) {
-    if (names[k] != Py_None) states_[k].resize(params_.size());
-  }
-  for (size_t i = 0; i < dicts.size(); ++i) {
-    if (i + 2 * kAhead < dicts.size()) {
-      __builtin_prefetch(dicts[i + 2 * kAhead]);
-      if (PyObject* const soon = dicts[i + kAhead]; soon != nullptr && PyDict_CheckExact(soon)) {
+    if (i + 2 * kAhead < end) {
+      __builtin_prefetch(rows_[i + 2 * kAhead].state);
+      PyObject* const soon = rows_[i + kAhead].state;
+      if (soon != nullptr && PyDict_CheckExact(soon)) {
         const auto* table = reinterpret_cast<char*>(reinterpret_cast<PyDictObject*>(soon)->ma_keys);
         for (const int at : {0, 64, 112}) __builtin_prefetch(table + at);
       }
     }
-    for (size_t k = 0; dicts[i] != nullptr && k < names.size(); ++k) {
-      if (names[k] == Py_None) continue;
-      states_[k][first + i] = PyDict_GetItem(dicts[i], names[k]);
-      if (states_[k][first + i] == nullptr && k + kPrecisionLists < names.size()) not_plain();
+    const auto [state, names] = rows_[i];
+    if (state == nullptr || lists_[0][i] == nullptr) continue;
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t cursor = 0; PyDict_Next(state, &cursor, &key, &value) != 0;) {
+      const auto name = std::ranges::find_if(names, [&](PyObject* x) { return is_named(key, x); });
+      if (name != names.end() && key != Py_None) states_[name - names.begin()][i] = value;
     }
+    for (size_t k = 0; k + kPrecisionLists < names.size(); ++k) {
+      if (names[k] != Py_None && states_[k][i] == nullptr) not_plain();
+    }
+  }
+  for (size_t k = 0; k < states_.size(); ++k) {
+    if (!states_[k].empty()) find_impls(states_[k], lists_[2 + k], first, end);
   }
 }
 
@@ -131,39 +179,35 @@ void Walk::hold_objects() {
 }
 
 std::vector<Argument> Walk::lend(Caller& caller, Device device) {
-  for (const nb::handle group : groups_) {
-    const nb::object params = group[0];
-    if (!PyList_Check(params.ptr())) not_plain();
-    PyObject* const* const first = PySequence_Fast_ITEMS(params.ptr());
-    group_sizes_.push_back(nb::len(params));
-    params_.insert(params_.end(), first, first + group_sizes_.back());
-  }
-  find_gradients();
-  Py_ssize_t cursor = 0;
-  for (size_t group = 0, first = 0; group < group_sizes_.size(); first += group_sizes_[group++]) {
-    find_state(first, first + group_sizes_[group], nb::tuple(groups_[group][1]), cursor);
-  }
-  for (const std::vector<PyObject*>& state : states_) lists_.push_back(impls_of(state));
+  list_rows();
+  in_ranges(params_.size(), [&](size_t first, size_t end) {
+    find_gradients(first, end);
+    find_state(first, end);
+  });
+  if (std::ranges::all_of(lists_[1], std::logical_not())) not_plain();
 
   // The tensors are only borrowed. A GPU's launch is short, so no other thread runs meanwhile.
   caller.keeps_lock = !device.is_host();
   if (device.is_host()) hold_objects();
   std::vector<Argument> arguments;
   for (const std::vector<const Impl*>& list : lists_) {
-    arguments.emplace_back(list.empty() ? Tensors() : Tensors(&list, fetch, list.size(), true));
+    arguments.emplace_back(list.empty() ? Tensors()
+                                        : Tensors(&list, fetch, list.size(), true, true));
   }
   return arguments;
 }
 
 void Walk::raise_versions() const {
   const std::vector<const Impl*>& params = lists_[0];
-  for (size_t i = 0; i < params.size(); ++i) {
-    if (i + 2 * kAhead < params.size()) {
-      TorchReader::prefetch(params[i + 2 * kAhead]);
-      TorchReader::prefetch_version(params[i + kAhead]);
+  in_ranges(params.size(), [&](size_t first, size_t end) {
+    for (size_t i = first; i < end; ++i) {
+      if (i + 2 * kAhead < end) {
+        TorchReader::prefetch(params[i + 2 * kAhead]);
+        TorchReader::prefetch_version(params[i + kAhead]);
+      }
+      if (params[i] != nullptr) TorchReader::raise_version(params[i]);
     }
-    if (params[i] != nullptr) TorchReader::raise_version(params[i]);
-  }
+  });
 }
 
 }  // namespace lanewise

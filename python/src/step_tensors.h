@@ -49,15 +49,23 @@ class Walk : public StepTensors {
 
  private:
   using Impl = TorchReader::Impl;
+  using Keys = std::span<PyObject* const>;
 
-  void find_gradients();
-  void find_state(size_t first, size_t end, const nb::tuple& keys, Py_ssize_t& cursor);
+  struct Row {
+    PyObject* state;
+    Keys names;
+  };
+
+  void list_rows();
+  void find_gradients(size_t first, size_t end);
+  void find_state(size_t first, size_t end);
   void hold_objects();
 
   nb::list groups_;
   nb::dict state_;
   std::vector<PyObject*> params_;
-  /// For each state.
+  std::vector<Row> rows_;
+  /// For each state; empty if no group uses it.
   std::vector<std::vector<PyObject*>> states_;
   std::vector<std::vector<const Impl*>> lists_;
   std::vector<nb::object> held_;

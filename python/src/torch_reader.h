@@ -156,7 +156,7 @@ inline void TorchReader::prefetch_version(const Impl* impl) {
 }
 
 inline void TorchReader::prefetch(const Impl* impl) {
-  for (const int at : {16, 80, 144, 175})
+  for (const int at : {16, 80, 144, 183})
     __builtin_prefetch(reinterpret_cast<const char*>(impl) + at);
 }
 

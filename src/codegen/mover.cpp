@@ -27,8 +27,9 @@ Mover::Mover(const Program& program, Writer& out)
     loads_.push_back(operand);
     run_bytes += access(operand) == Access::Splat ? 0 : program.walk.vector * bytes(operand);
   }
-  // Memory stays busy with 32 bytes in flight for each thread; a pure read needs twice that.
-  const int in_flight = stores_.empty() ? 64 : 32;
+  // Memory stays busy with 32 bytes in flight for each thread, or twice that if it writes little.
+  const bool writes_little = std::ranges::all_of(stores_, [&](int k) { return bytes(k) == 1; });
+  const int in_flight = writes_little ? 64 : 32;
   const int wanted = run_bytes == 0 ? 2 : std::max((in_flight + run_bytes - 1) / run_bytes, 2);
   runs_ =
       std::min<int>(std::bit_ceil<unsigned>(wanted), kSumChunk / kThreads / program.walk.vector);

@@ -1,13 +1,24 @@
 #include "plan/arguments.h"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 
 #include "core/shape.h"
+#include "core/threads.h"
 
 namespace lanewise {
 
 using Spread = Slot::Spread;
+
+namespace {
+
+bool is_long(const Argument& argument) {
+  constexpr size_t kWorthAThread = 2000;
+  return argument.tensors().any_thread() && argument.size() >= kWorthAThread;
+}
+
+}  // namespace
 
 bool Arguments::take_slot(int slot, const Argument& argument) {
   if (argument.size() > kMaxListLength) {
@@ -24,6 +35,20 @@ bool Arguments::take_slot(int slot, const Argument& argument) {
   }
 }
 
+// Reading a long list is all cache misses, and each core can wait for only a few at once.
+bool Arguments::take_long_lists(std::span<const Argument> arguments) {
+  std::vector<int> slots;
+  for (int slot = 0; std::cmp_less(slot, arguments.size()); ++slot) {
+    if (is_long(arguments[slot])) slots.push_back(slot);
+  }
+  if (slots.empty()) return false;
+  std::atomic<bool> changed = false;
+  run_tasks(slots.size(), [&](size_t k) {
+    if (take_slot(slots[k], arguments[slots[k]])) changed = true;
+  });
+  return changed;
+}
+
 bool Arguments::take(const Definition& kernel, const Call& call) {
   kernel_ = &kernel;
   first_result_ = first_result_slot(kernel);
@@ -37,8 +62,11 @@ bool Arguments::take(const Definition& kernel, const Call& call) {
   is_omitted_result_.assign(slots, false);
   group_sizes_.assign(call.groups.begin(), call.groups.end());
 
+  changed |= take_long_lists(call.arguments);
   int slot = 0;
-  for (const Argument& argument : call.arguments) changed |= take_slot(slot++, argument);
+  for (; slot < parameters; ++slot) {
+    if (!is_long(call.arguments[slot])) changed |= take_slot(slot, call.arguments[slot]);
+  }
   changed |= take_slot(slot++, call.skip_if);
   for (const Tensors& out : call.out) {
     changed |= take_slot(slot, out);

@@ -11,7 +11,7 @@
 namespace lanewise {
 
 /// One argument: an entry for each row, for each group of rows, or one for all.
-class Slot {
+class alignas(64) Slot {  // threads fill neighbours
  public:
   enum class Spread : uint8_t { One, Rows, Groups };
 
@@ -95,6 +95,7 @@ class Arguments {
   std::string name(int slot) const;
   bool is_scalar(int slot) const;
   bool take_slot(int slot, const Argument& argument);
+  bool take_long_lists(std::span<const Argument> arguments);
   void check_lengths();
   void check_entries();
 

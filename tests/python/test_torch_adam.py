@@ -8,6 +8,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import lanewise.torch as lt
 from lanewise.torch._support import warn_of_fallback
@@ -349,3 +353,31 @@ def test_a_sparse_gradient_gets_pytorchs_error():
     param.grad = param.grad.to_sparse()
     with pytest.raises(RuntimeError, match="does not support sparse gradients"):
         optimizer.step()
+
+
+def test_the_profiler_and_global_hooks_see_the_step():
+    param = torch.ones(2)
+    param.grad = torch.ones(2)
+    optimizer, seen = lt.AdamW([param]), []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.events()]
+    for register in register_optimizer_step_pre_hook, register_optimizer_step_post_hook:
+        with register(lambda stepped, *_: seen.append(stepped)):
+            optimizer.step()
+    assert seen == [optimizer, optimizer]
+
+
+def test_a_fault_in_a_long_list_is_named_and_nothing_is_written(torch_device):
+    params = [torch.ones(2, device=torch_device) for _ in range(2500)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = lt.AdamW(params, lr=0.25, weight_decay=0, eps=0)
+    for _ in range(2):
+        optimizer.step()
+    state = optimizer.state[params[2100]]
+    for wrong in torch.ones(3, device=torch_device), state["exp_avg"]._neg_view():
+        state["exp_avg"] = wrong
+        with pytest.raises((TypeError, ValueError), match=r"exp_avg\[2100\]"):
+            optimizer.step()
+    torch.testing.assert_close(torch.stack(params).cpu(), torch.full((2500, 2), 0.5))

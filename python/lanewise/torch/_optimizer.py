@@ -12,7 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import (
+    ParamsT,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from lanewise import _core
 from lanewise.torch import _checkpoint, _state
@@ -139,6 +143,24 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step_skipped(self) -> torch.Tensor:
         """1 if the last step was skipped, and otherwise 0. It changes in place."""
         return (self._outcome or self._place_outcome(self._parameters()))[1]
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch's wrapper costs as much as a short step, so it runs only if something listens."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            listens = (
+                torch.autograd.profiler._is_profiler_enabled
+                or self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+            )
+            return (observed if listens else func)(self, *args, **kwargs)
+
+        return step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One step. With `max_grad_norm` or a scaler, it is skipped if a gradient is not finite."""

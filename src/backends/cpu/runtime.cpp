@@ -7,11 +7,11 @@
 #include <mutex>
 
 #include "backends/cpu/interpreter.h"
-#include "backends/cpu/threads.h"
 #include "core/backend.h"
 #include "core/float_mode.h"
 #include "core/lock.h"
 #include "core/text.h"
+#include "core/threads.h"
 #include "lanewise/error.h"
 
 namespace lanewise {

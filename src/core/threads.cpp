@@ -1,6 +1,6 @@
 // Where a process has OpenMP's threads, as with PyTorch, they do our work too: they spin between
 // jobs, and a second pool would fight them for the cores. Otherwise a pool of our own does.
-#include "backends/cpu/threads.h"
+#include "core/threads.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -10,12 +10,14 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <fstream>
 #include <mutex>
 #include <sstream>
 #include <string>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 #include "core/text.h"
 #include "lanewise/device.h"
@@ -145,9 +147,28 @@ bool run_on_openmp(int helpers, const std::function<void()>& work) {
 
 }  // namespace
 
-void cpu::run_together(int helpers, const std::function<void()>& work) {
+void run_together(int helpers, const std::function<void()>& work) {
   if (helpers <= 0) return work();
   if (!run_on_openmp(helpers, work)) own_pool.load()->run(helpers, work);
+}
+
+void run_tasks(size_t count, const std::function<void(size_t)>& task) {
+  if (count == 1) return task(0);
+  std::vector<std::exception_ptr> errors(count);
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < count; i = next++) {
+      try {
+        task(i);
+      } catch (...) {
+        errors[i] = std::current_exception();
+      }
+    }
+  };
+  run_together(static_cast<int>(std::min<size_t>(count, get_num_threads())) - 1, std::cref(work));
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
 }
 
 void set_num_threads(int count) {
