@@ -45,6 +45,46 @@ std::string refusal(Call call) {
   return "not refused";
 }
 
+TEST_P(Engine, EachTwinWritesWhatItsActivationReturns) {
+  const Floats values{-7, -2, -0.25, 0.75, 2, 7};
+#define EXPECT_TWIN(name, ...)                                            \
+  {                                                                       \
+    const lw::Tensor x = put(values);                                     \
+    const Floats returned = read(lw::name(x __VA_OPT__(, ) __VA_ARGS__)); \
+    lw::name##_(x __VA_OPT__(, ) __VA_ARGS__);                            \
+    EXPECT_EQ(read(x), returned) << #name;                                \
+  }
+  EXPECT_TWIN(clamp, -1, 3)
+  EXPECT_TWIN(hardtanh)
+  EXPECT_TWIN(threshold, 1, -5)
+  EXPECT_TWIN(relu)
+  EXPECT_TWIN(relu6)
+  EXPECT_TWIN(leaky_relu)
+  EXPECT_TWIN(hardshrink)
+  EXPECT_TWIN(abs)
+  EXPECT_TWIN(hardswish)
+  EXPECT_TWIN(hardsigmoid)
+  EXPECT_TWIN(gelu)
+  EXPECT_TWIN(gelu, "tanh")
+  EXPECT_TWIN(silu)
+  EXPECT_TWIN(sigmoid)
+  EXPECT_TWIN(tanh)
+#undef EXPECT_TWIN
+}
+
+TEST_P(Engine, WhereAndQuantizedTensors) {
+  const lw::Tensor x = put({-1.1, 0.25, 0.75, 100});
+  const lw::Quantized codes = lw::quantize(x, 0.5, 3, lw::DType::Int8);
+  EXPECT_EQ(read(lw::dequantize(codes)), (Floats{-1, 0, 1, 62}));
+  EXPECT_EQ(read(lw::dequantize(lw::relu6(codes))), (Floats{0, 0, 1, 6}));
+
+  const lw::Tensor mask = lw::cast(put({1, 0, 0, 1}), lw::DType::Bool);
+  EXPECT_EQ(read(lw::where(mask, put({9}), x)), (Floats{9, 0.25, 0.75, 9}));
+  lw::where(mask, -1, x, {.out = x});
+  EXPECT_EQ(read(x), (Floats{-1, 0.25, 0.75, -1}));
+  EXPECT_EQ(refusal([&] { lw::clamp_(x); }), "clamp_: needs min or max to clamp to");
+}
+
 TEST_P(Engine, SixteenListsWithScalars) {
   const lw::Kernel digits = lw::kernel(
       "digits", {"a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l", "m", "n", "o", "p"},

@@ -91,3 +91,37 @@ def test_scratch_is_under_a_hundredth_of_the_data_and_256_bytes_a_tensor(torch_d
     many_small, one_large = map(int, python("-c", SCRATCH, torch_device).split())
     assert 0 < many_small < 3000 * (0.04 + 256)
     assert one_large <= max(many_small, (4 << 22) / 100 + 256)
+
+
+TEMPORARIES = """
+import sys
+import numpy as np
+import lanewise as lw
+
+@lw.kernel
+def chain(x, bias, keep):
+    y = lw.where(keep, lw.gelu(x + bias), 0)
+    return y, lw.amax(abs(y))
+
+def peak_bytes():
+    with open("/proc/self/status") as status:
+        return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+
+device, side = sys.argv[1], 2048
+lw.set_num_threads(2)
+arrays = [np.ones((side, side), dtype) for dtype in (np.float32, np.float32, bool)]
+x, out, mask = (lw.asarray(array, device=device) for array in arrays)
+for n in 64, side:
+    before = peak_bytes()
+    across, row = x.as_strided((n, n), (1, n)), x.as_strided((n,), (1,))
+    place, keep = (each.as_strided((n, n), (n, 1)) for each in (out, mask))
+    lw.where(keep, across, row, out=place)
+    chain(across, row, keep, out=(place, None))
+    lw.silu_(place)
+# A device's compiler takes memory of the host too.
+print(lw.scratch_bytes(device) + (peak_bytes() - before if device == "cpu" else 0))
+"""
+
+
+def test_broadcast_and_transposed_operands_are_not_copied(device):
+    assert int(python("-c", TEMPORARIES, device)) < 2048 * 2048 / 2  # half of the smallest operand

@@ -136,6 +136,19 @@ def test_trainer_takes_the_users_optimizer_or_options(torch_device, tmp_path):
         assert trainer.state.log_history[0]["grad_norm"] == optimizer.grad_norm.item()
 
 
+@pytest.mark.parametrize("options", [{"rounding": "stochastic"}, {"master_weights": True}], ids=str)
+def test_trainer_resumes_in_bfloat16_bit_for_bit(torch_device, tmp_path, options):
+    def train(**start):
+        trainer = make_trainer(torch_device, tmp_path)
+        trainer.model.bfloat16()
+        lt.fuse_step(trainer, **options).train(**start)
+        return list(trainer.model.parameters())
+
+    unbroken = train()
+    resumed = train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{STEPS - 3}"))
+    assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
 def test_what_cannot_be_fused_is_refused(tmp_path):
     with pytest.raises(TypeError, match="fuse_step: target is a Linear"):
         lt.fuse_step(torch.nn.Linear(1, 1))
