@@ -8,6 +8,7 @@
 
 #include "core/library.h"
 #include "core/text.h"
+#include "lanewise/error.h"
 
 namespace lanewise::cuda {
 namespace {
@@ -63,14 +64,19 @@ const Nvrtc& nvrtc() {
 }  // namespace
 
 Driver::Driver() : cuda_hip::Driver("cuda") {
-  const Library library({"libcuda.so.1"}, "install NVIDIA's driver, version 525 or later");
+  constexpr std::string_view kAdvice = "install NVIDIA's driver, version 525 or later";
+  const Library library({"libcuda.so.1"}, kAdvice);
 #define LANEWISE_BIND(name, symbol, ...) library.bind(name, #symbol);
   LANEWISE_COMMON_CALLS(LANEWISE_BIND)
   LANEWISE_CUDA_CALLS(LANEWISE_BIND)
 #undef LANEWISE_BIND
   library.bind(allocate_async, "cuMemAllocAsync");
   library.bind(free_async, "cuMemFreeAsync");
-  check(init(0), "starting the driver");
+  try {
+    check(init(0), "starting the driver");
+  } catch (const DeviceError& error) {
+    throw DeviceError(text(error.what(), "; ", kAdvice, ", and let this process see a GPU"));
+  }
 }
 
 uint64_t Driver::identify(Handle stream) const {
