@@ -1,10 +1,13 @@
 cmake_minimum_required(VERSION 3.22)
-project(lanewise VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS python/lanewise/__init__.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9.]+" version ${version})
+project(lanewise VERSION ${version} LANGUAGES CXX)
 
 option(LANEWISE_PYTHON "Build the Python module" OFF)
 option(LANEWISE_TESTS "Build the C++ tests and examples" OFF)
 
-if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+# Also within a project that names no type, where this holds for our folders alone.
+if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")

@@ -146,5 +146,7 @@ $(BIN)/lanewise: | $(BIN)/pip
 	printf '#!/bin/sh\nexec "%s" -m lanewise "$$@"\n' '$(BIN)/python' > $@
 	chmod +x $@
 
+include tests/release.mk
+
 clean:
 	rm -rf $(BUILD) python/lanewise/_core.*.so

@@ -13,7 +13,8 @@ if(SKBUILD)
     INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
   install(TARGETS _core lanewise LIBRARY DESTINATION lanewise)
 else()
-  # Beside the Python sources, so that the checkout can be imported.
+  set(LANEWISE_PACKAGE_DIR ${CMAKE_CURRENT_SOURCE_DIR}/lanewise CACHE PATH
+    "Where the module goes: beside the Python sources, so that the checkout can be imported")
   set_target_properties(_core PROPERTIES
-    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/lanewise BUILD_RPATH_USE_ORIGIN ON)
+    LIBRARY_OUTPUT_DIRECTORY ${LANEWISE_PACKAGE_DIR} BUILD_RPATH_USE_ORIGIN ON)
 endif()

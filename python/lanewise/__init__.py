@@ -88,6 +88,8 @@ from lanewise._core import (
 from lanewise._kernel import Kernel, kernel
 from lanewise._tensor import asarray
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Device",
     "Kernel",

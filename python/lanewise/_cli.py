@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lanewise import _bench, _core, _emit, _verify
+from lanewise import __version__, _bench, _core, _emit, _verify
 
 
 def _devices(_: argparse.Namespace) -> int:
@@ -16,6 +16,7 @@ def _devices(_: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lanewise")
+    parser.add_argument("--version", action="version", version=f"lanewise {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     devices = commands.add_parser("devices", help="list each device, and why a back end has none")
     devices.set_defaults(run=_devices)

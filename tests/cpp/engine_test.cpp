@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <numeric>
+#include <thread>
 #include <vector>
 
 #include "lanewise/lanewise.h"
@@ -176,6 +177,26 @@ TEST_P(Engine, TheCallersRoundingModeIsIgnoredAndKept) {
   std::fesetround(FE_TONEAREST);
   EXPECT_EQ(after, FE_UPWARD);
   EXPECT_EQ(read(sums), Floats(1 << 20, 2));
+}
+
+TEST_P(Engine, ThreadsShareKernelsAndInputs) {
+  const lw::Kernel scaled = lw::kernel(
+      "scaled", {"x"}, {"a"}, [](auto x, auto a) { return std::tuple(a * x, sum(a * x)); });
+  // Long enough that the pool works on the elements, and on the two lists.
+  const lw::Tensor ones = put(Floats(1 << 17, 1));
+  const List few(2500, ones.as_strided({2}, {1}));
+  const auto work = [&](float factor) {
+    for (int round = 0; round < 5; ++round) {
+      const lw::Results results = scaled({ones, factor});
+      EXPECT_EQ(read(results[0]), Floats(1 << 17, factor));
+      EXPECT_EQ(read(results[1]), Floats{factor * (1 << 17)});
+    }
+    const List clamped = lw::clamp(few, few, factor);
+    EXPECT_EQ(read(clamped.back()), Floats(2, 1));
+  };
+  std::vector<std::thread> threads;
+  for (int k = 1; k <= 4; ++k) threads.emplace_back(work, k);
+  for (std::thread& thread : threads) thread.join();
 }
 
 TEST_P(Engine, EveryElementPastFourGibibytesIsProcessedOnce) {

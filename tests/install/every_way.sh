@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Installs the wheel and the sdist in dist/, and the last commit, outside the checkout. Each must
+# take a training step. Then a CMake project fetches that commit.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+away=$(mktemp -d)
+trap 'rm -rf "$away"' EXIT
+cd "$away"
+
+"${PYTHON:-python3}" -m venv venv
+pip() { venv/bin/python -m pip --quiet --disable-pip-version-check "$@"; }
+
+pip install "$root"/dist/*.whl
+venv/bin/lanewise verify --quick cast/float32/bfloat16 | tail -n 1
+package=$(echo venv/lib/*/site-packages/lanewise)
+test -f "$package/py.typed" -a -f "$package/_core.pyi"
+if ldd "$package"/_core.*.so | grep -Ev 'liblanewise|lib(stdc\+\+|gcc_s|c|m|dl|pthread)\.so|linux'; then
+  echo "The wheel needs more than the C++ runtime" && exit 1
+fi
+for torch in 'torch==2.11.*' torch; do
+  pip install --upgrade "$torch"
+  venv/bin/python "$root/tests/install/one_step.py"
+done
+
+for source in "$root"/dist/*.tar.gz "git+file://$root@$(git -C "$root" rev-parse HEAD)"; do
+  pip uninstall --yes lanewise
+  pip install --no-cache-dir "$source"
+  venv/bin/python "$root/tests/install/one_step.py"
+done
+
+cmake -S "$root/tests/install/consumer" -B fetched -G Ninja --log-level=WARNING \
+  -DREPOSITORY="$root" -DCOMMIT="$(git -C "$root" rev-parse HEAD)"
+cmake --build fetched --target consumer
+fetched/consumer

@@ -1,0 +1,65 @@
+# Checks that each need a build of their own, and so are too slow for CI. docs/extending.md lists
+# them. They cover the CPU back end and everything that the back ends share.
+
+CLANG ?= clang++
+FUZZ_SECONDS ?= 600
+
+.PHONY: release-checks test-install test-address test-thread test-arm fuzz wheel
+release-checks: test-install test-address test-thread test-arm fuzz
+
+# $1: a folder within the build folder, $2: CMake's options, $3: the targets.
+define build_variant
+cmake -S . -B $(BUILD)/$1 -G Ninja --log-level=WARNING -DLANEWISE_TESTS=ON -DLANEWISE_VULKAN=OFF \
+  -DLANEWISE_SYCL=OFF -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache) $2
+cmake --build $(BUILD)/$1 -j $(JOBS) --target $3
+endef
+
+with_clang = -DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_BUILD_TYPE=None \
+  -DCMAKE_CXX_FLAGS='-O1 -gline-tables-only -fno-sanitize-recover=all -fsanitize=$1'
+APT_SANITIZERS := clang libclang-rt-dev
+
+wheel: environment
+	$(call pip_install,build)
+	$(BIN)/python -m build
+
+test-install: wheel
+	PYTHON=$(PYTHON) bash tests/install/every_way.sh
+
+# Python is not instrumented, so the runtime is preloaded. It keeps memory at exit by design.
+test-address: PACKAGE = $(abspath $(BUILD))/address/package
+test-address: test-environment
+	$(call apt_install,$(APT_SANITIZERS))
+	mkdir -p $(PACKAGE) && tar -c -C python --exclude '*.so' lanewise | tar -x -C $(PACKAGE)
+	$(call build_variant,address,$(call with_clang,address$(comma)undefined -shared-libsan) \
+	  -DLANEWISE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python -DLANEWISE_PACKAGE_DIR=$(PACKAGE)/lanewise,\
+	  lanewise_tests _core)
+	export LD_PRELOAD="$$($(CLANG) -print-file-name=libclang_rt.asan-$$(uname -m).so) libstdc++.so.6"; \
+	$(BUILD)/address/tests/cpp/lanewise_tests --gtest_brief=1; \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 LANEWISE_TEST_DEVICES=cpu \
+	  PYTHONPATH=$(PACKAGE) $(BIN)/python -m pytest -q --capture=sys -o pythonpath=examples
+
+test-thread:
+	$(call apt_install,$(APT_BUILD) $(APT_TEST) $(APT_SANITIZERS))
+	$(call build_variant,thread,$(call with_clang,thread),lanewise_tests)
+	$(BUILD)/thread/tests/cpp/lanewise_tests --gtest_brief=1 --gtest_filter='-*FourGibibytes*'
+
+fuzz:
+	$(call apt_install,$(APT_BUILD) $(APT_TEST) $(APT_SANITIZERS))
+	$(call build_variant,fuzz,$(call with_clang,address$(comma)undefined$(comma)fuzzer-no-link),fuzz_planner)
+	cd $(BUILD)/fuzz && mkdir -p corpus && \
+	  tests/fuzz/fuzz_planner corpus -max_len=256 -len_control=0 -max_total_time=$(FUZZ_SECONDS)
+
+# Debian's GoogleTest is built for the host, but comes with its source.
+FOR_ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+test-arm: GTEST = $(abspath $(BUILD))/arm/googletest
+test-arm:
+	$(call apt_install,$(APT_BUILD) $(APT_TEST) g++-aarch64-linux-gnu qemu-user)
+	cmake -S /usr/src/googletest -B $(GTEST)/build -G Ninja --log-level=WARNING $(FOR_ARM) \
+	  -DBUILD_GMOCK=OFF -DCMAKE_INSTALL_PREFIX=$(GTEST) -DCMAKE_INSTALL_MESSAGE=NEVER
+	cmake --build $(GTEST)/build --target install
+	$(call build_variant,arm,$(FOR_ARM) -DCMAKE_PREFIX_PATH=$(GTEST) \
+	  -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON,lanewise_tests fuzz_planner)
+	for each in cpp/lanewise_tests fuzz/fuzz_planner; do \
+	  qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/$$each --gtest_brief=1; \
+	done
