@@ -2,6 +2,7 @@
 #
 #   make demo [MODEL=distilbert/distilgpt2] [STEPS=50] [DEVICE=cpu]
 #   make test [LANEWISE_TEST_DEVICES=cpu,cuda:0]
+#   make bench [DEVICE=cpu] [PLOT=docs/speed.svg]
 #   make lint
 
 PYTHON ?= python3
@@ -73,13 +74,18 @@ configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DLANEWISE_PYTHO
 SHELL := bash
 .SHELLFLAGS := -e -o pipefail -c
 .NOTPARALLEL:
-.PHONY: demo test lint lint-format lint-python lint-tidy module environment test-environment \
+.PHONY: demo bench test lint lint-format lint-python lint-tidy module environment test-environment \
   linters clean
 
 demo: module
 	$(if $(MODEL),$(call pip_install,$(PIP_MODEL)))
 	PYTHONPATH=python:examples $(BIN)/python -m demo $(if $(MODEL),--model '$(MODEL)') \
 	  $(if $(STEPS),--steps '$(STEPS)') $(if $(DEVICE),--device '$(DEVICE)')
+
+bench: module
+	$(call pip_install,$(PIP_MODEL) peft matplotlib)
+	PYTHONPATH=python:examples $(BIN)/python bench/everything.py \
+	  --plot $(or $(PLOT),$(BUILD)/speed.svg) $(if $(DEVICE),--device '$(DEVICE)')
 
 LANEWISE_TEST_DEVICES ?= $(call with_commas,$(TEST_DEVICES))
 test: export LANEWISE_BUILD := $(abspath $(BUILD))
