@@ -91,6 +91,37 @@ Fusion fusion(std::index_sequence<K...> /*leaves*/) {
   return made;
 }
 
+/// The small and the large class of a 2-norm are nearly always empty, which is quicker to see than
+/// their zeros are to add. Without its sign and less one, a zero's bits are the largest of all.
+template <Function kName, Simd<float> (*kFunction)(Simd<float>)>
+HWY_FLATTEN void add_rare_squares(const Step& step, const Register* registers, size_t blocks,
+                                  Register ahead) {
+  constexpr bool kSmall = kName == Function::small_square;
+  constexpr SquareClasses kClasses = square_classes(sizeof(float));
+  constexpr auto kBound = static_cast<float>(kSmall ? kClasses.small_below : kClasses.large_above);
+  const Word bound = 2 * std::bit_cast<uint32_t>(kBound);
+  Word extreme = bound;
+  Register x = registers[step.in[0]];
+  for (size_t block = 0; block < blocks; ++block, x.data += x.advance) {
+    prefetch(ahead);
+    HWY_UNROLL(8)
+    for (size_t i = 0; i < kBlock; i += Word::kLanes) {
+      const Word bits = load(reinterpret_cast<const uint32_t*>(x.data) + i);
+      extreme = kSmall ? min(extreme, bits + bits - 1U) : max(extreme, bits + bits);
+    }
+  }
+  if (hn::AllTrue(hn::ScalableTag<uint32_t>(), (extreme == bound).raw)) return;
+  simd_step<Sum<Call<kName, kFunction> >, uint32_t, uint32_t, uint32_t>(step, registers, blocks,
+                                                                        {ahead.data, 0});
+}
+
+template <Function kName, Simd<float> (*kFunction)(Simd<float>)>
+Fusion rare_squares() {
+  Fusion made{{}, add_rare_squares<kName, kFunction>};
+  Sum<Call<kName, kFunction> >::list(made.terms);
+  return made;
+}
+
 template <class... Patterns>
 std::vector<Fusion> all() {
   return {fusion<Patterns>(std::make_index_sequence<Patterns::kLeaves>())...};
@@ -100,25 +131,27 @@ std::vector<Fusion> all() {
 
 std::vector<Fusion> list_fusions() {
   // clang-format off
-  return all<Add<Mul<Quotient, X>, Product>,
-             Add<Mul<Product, X>, Product>,
-             Add<Mul<Quotient, X>, X>,
-             Add<Mul<Root, X>, X>,
-             Add<Product, Product>,
-             Sub<X, Mul<Quotient, X>>,
-             Add<Product, X>,
-             Add<Root, X>,
-             Sub<X, Product>,
-             Mul<Product, X>,
-             Select<Of<Op::Lt, float, X, X>>,
-             Select<Of<Op::Ne, uint32_t, X, X>>,
-             Of<Op::Mul, uint32_t, XorShift, X>,
-             XorShift,
-             Sum<Product>,
-             Sum<Call<Function::small_square, small_square>>,
-             Sum<Call<Function::middle_square, middle_square>>,
-             Sum<Call<Function::large_square, large_square>>>();
+  std::vector<Fusion> list = all<
+      Add<Mul<Quotient, X>, Product>,
+      Add<Mul<Product, X>, Product>,
+      Add<Mul<Quotient, X>, X>,
+      Add<Mul<Root, X>, X>,
+      Add<Product, Product>,
+      Sub<X, Mul<Quotient, X>>,
+      Add<Product, X>,
+      Add<Root, X>,
+      Sub<X, Product>,
+      Mul<Product, X>,
+      Select<Of<Op::Lt, float, X, X>>,
+      Select<Of<Op::Ne, uint32_t, X, X>>,
+      Of<Op::Mul, uint32_t, XorShift, X>,
+      XorShift,
+      Sum<Product>,
+      Sum<Call<Function::middle_square, middle_square>>>();
   // clang-format on
+  list.push_back(rare_squares<Function::small_square, small_square>());
+  list.push_back(rare_squares<Function::large_square, large_square>());
+  return list;
 }
 
 #endif

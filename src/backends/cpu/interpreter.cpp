@@ -222,7 +222,7 @@ void Interpreter::run_body(int64_t begin, size_t blocks) {
 
 // Each step prefetches a piece of a later tile, so that the requests are spread evenly in time.
 void Interpreter::share_prefetches(bool streams) {
-  constexpr size_t kNearest = 512;
+  constexpr size_t kNearest = 1024;
   std::array<int, 2 * kMaxParameters> dense;
   size_t count = 0;
   for (int k = 0; streams && std::cmp_less(k, program_.operands.size()); ++k) {
@@ -236,7 +236,7 @@ void Interpreter::share_prefetches(bool streams) {
     const size_t bytes = program_.operands[operand];
     const size_t pieces = (steps - i % count + count - 1) / count;
     const size_t piece = tile * bytes / pieces;
-    const size_t distance = steps == 1 ? kNearest : std::max(tile, kNearest);
+    const size_t distance = steps == 1 ? kNearest : std::max(2 * tile, kNearest);
     shares_[i] = {operand, bytes, distance * bytes + i / count * piece,
                   (piece * kBlock + tile - 1) / tile};
   }

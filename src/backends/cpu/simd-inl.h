@@ -151,6 +151,13 @@ void store_block(const std::array<Vector, kCount>& vectors, Stored* to) {
   for (size_t k = 0; k < kCount; ++k) store<Stored>(vectors[k], to + k * (kBlock / kCount));
 }
 
+/// Into L2 only, which can wait for several times as many lines as L1.
+HWY_INLINE HWY_MAYBE_UNUSED void prefetch(Register& ahead) {
+  __builtin_prefetch(ahead.data, 0, 2);
+  __builtin_prefetch(ahead.data + ahead.advance / 2, 0, 2);
+  ahead.data += ahead.advance;
+}
+
 /// Calls `block(out, in...)` with pointers to each block of a step's registers.
 template <class Out, class... In, class Block, size_t... K>
 HWY_INLINE void for_blocks(const Step& step, const Register* registers, size_t blocks,
@@ -158,9 +165,7 @@ HWY_INLINE void for_blocks(const Step& step, const Register* registers, size_t b
   std::array<Register, sizeof...(In)> in{registers[step.in[K]]...};
   auto* out = reinterpret_cast<Out*>(registers[step.out].data);
   for (; blocks > 0; --blocks, out += kBlock) {
-    __builtin_prefetch(ahead.data);
-    __builtin_prefetch(ahead.data + ahead.advance / 2);
-    ahead.data += ahead.advance;
+    prefetch(ahead);
     block(out, reinterpret_cast<const In*>(in[K].data)...);
     ((in[K].data += in[K].advance), ...);
   }
