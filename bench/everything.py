@@ -47,17 +47,18 @@ def plot(report: str, path: Path) -> None:
 
     steps, jobs = first_table(report, "List"), first_table(report, "Job")
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 4), layout="constrained")
     bars = left.barh(list(steps), [float(row["Times"]) for row in steps.values()])
     left.bar_label(bars, fmt="%.1f×", padding=3)  # noqa: RUF001
     left.set(title="The whole step: times as fast as PyTorch's", xmargin=0.15)
-    for shift, (peer, colour) in enumerate({"lanewise": "C0", "PyTorch": "darkgray"}.items()):
-        places = [k + 0.4 * shift - 0.2 for k in range(len(PLOTTED_JOBS))]
+    colours = {"lanewise": "C0", "PyTorch": "silver", "torch.compile": "gray"}
+    for shift, (peer, colour) in enumerate(colours.items(), -1):
+        places = [k + 0.3 * shift for k in range(len(PLOTTED_JOBS))]
         shares = [float(jobs[job][peer]) for job in PLOTTED_JOBS]
-        right.bar_label(right.barh(places, shares, 0.4, label=peer, color=colour), padding=3)
+        right.bar_label(right.barh(places, shares, 0.3, label=peer, color=colour), padding=3)
     right.set(title="One tensor: % of the memory limit", xmargin=0.1)
     right.set_yticks(range(len(PLOTTED_JOBS)), PLOTTED_JOBS)
-    figure.legend(loc="outside lower right", ncols=2, frameon=False)
+    figure.legend(loc="outside lower right", ncols=3, frameon=False)
     for axes in left, right:
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)

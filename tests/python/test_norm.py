@@ -72,6 +72,15 @@ def test_norms_of_special_values(device, order):
     assert_same_bits(found.numpy(), np.float32([0, np.inf, np.nan, np.nan, np.nan, np.nan]))
 
 
+def test_a_lone_element_of_any_size_is_the_norm(device):
+    """On both sides of the bounds between the three classes of squares, at scattered places."""
+    sizes = np.float32([2.0**e * f for e in (-100, -50, 40, 100) for f in (0.5, 1, -2)])
+    rows = np.zeros((len(sizes), 9001), np.float32)
+    rows[np.arange(len(sizes)), np.linspace(0, 9000, len(sizes), dtype=int)] = sizes
+    norms = lw.norm([put(row, device) for row in rows], per_tensor=True)
+    assert_same_bits(norms.numpy(), abs(sizes))
+
+
 def test_one_float64_widens_the_whole_norm(device):
     found = lw.norm([put(np.float16([3]), device), put(np.float64([4]), device)]).numpy()
     assert_same_bits(found, np.array(5.0))
