@@ -45,7 +45,7 @@ if(NOT APPLE)
 endif()
 
 add_subdirectory(src/backends/metal)
-include(src/backends/vulkan/backend.cmake)
+add_subdirectory(src/backends/vulkan)
 
 if(LANEWISE_PYTHON)
   add_subdirectory(python)

@@ -158,6 +158,7 @@ def test_a_users_kernel_is_found_in_the_current_folder(capsys, monkeypatch):
         ("gelu --backend cuda --dtype float31", "float31"),
         ("gelu --backend cuda --target volta", "like sm_75"),
         ("gelu --backend hip --target sm_90", "like gfx942"),
+        ("gelu --backend vulkan --target rdna3", "one source serves every GPU"),
         ("gelu --backend metal --target m1", "one source serves every GPU"),
         ("gelu --backend metal --dtype float64", "needs float64 arithmetic"),
         ("no_such_module:f --backend cuda", "cannot import no_such_module"),

@@ -1,12 +1,12 @@
-// The back end of a build without Vulkan's headers or glslang. It only says so.
+// The back end in a build without Vulkan: it has no devices, but can still print its source.
+#include "backends/vulkan/dialect.h"
 #include "core/backend.h"
 #include "lanewise/error.h"
 
 namespace lanewise {
 namespace {
 
-template <class Result, class... Arguments>
-Result refuse(Arguments... /*unused*/) {
+int refuse() {
   throw DeviceError(
       "this build has no Vulkan back end; install Vulkan's headers and glslang (on Debian, "
       "libvulkan-dev, glslang-dev and spirv-tools), then build again");
@@ -14,6 +14,6 @@ Result refuse(Arguments... /*unused*/) {
 
 }  // namespace
 
-extern const Backend kVulkanBackend{"vulkan", 12, refuse, refuse, refuse};
+extern const Backend kVulkanBackend{"vulkan", 12, refuse, nullptr, vulkan::emit};
 
 }  // namespace lanewise

@@ -1,6 +1,7 @@
 #include "backends/vulkan/dialect.h"
 
 #include "core/text.h"
+#include "lanewise/error.h"
 
 namespace lanewise::vulkan {
 namespace {
@@ -119,6 +120,13 @@ Source glsl(const Program& program, const Target& target) {
                                   .flaws = target.flaws});
   source.text = with_suffixes(source.text);
   return source;
+}
+
+std::string emit(const Program& program, std::string_view target) {
+  if (!target.empty()) {
+    throw ValueError(text("vulkan: target is '", target, "', but one source serves every GPU"));
+  }
+  return glsl(program, {}).text;
 }
 
 }  // namespace lanewise::vulkan

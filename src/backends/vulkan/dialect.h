@@ -18,4 +18,7 @@ struct Target {
 
 Source glsl(const Program& program, const Target& target);
 
+/// As Backend::emit.
+std::string emit(const Program& program, std::string_view target);
+
 }  // namespace lanewise::vulkan

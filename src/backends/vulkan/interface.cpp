@@ -32,12 +32,6 @@ std::unique_ptr<Runtime> open(int index) {
   return runtime;
 }
 
-std::string emit(const Program& program, std::string_view target) {
-  if (!target.empty())
-    throw ValueError(text("vulkan: target is '", target, "', but there is none"));
-  return glsl(program, {}).text;
-}
-
 }  // namespace
 
 AdoptedDevice::AdoptedDevice(const DeviceInfo& info)

@@ -13,17 +13,19 @@ foreach(name glslang glslang-default-resource-limits SPIRV MachineIndependent Ge
   endif()
 endforeach()
 
-if(LANEWISE_VULKAN AND VULKAN_INCLUDE_DIR AND GLSLANG_INCLUDE_DIR AND GLSLANG_glslang)
-  set(LANEWISE_HAS_VULKAN ON)
-  file(GLOB vulkan_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp)
-  list(FILTER vulkan_sources EXCLUDE REGEX "/absent.cpp$")
-  target_sources(lanewise PRIVATE ${vulkan_sources})
-  set_property(SOURCE ${vulkan_sources} APPEND PROPERTY
+set(sources api.cpp compiler.cpp interface.cpp memory.cpp queue.cpp runtime.cpp)
+
+target_sources(lanewise PRIVATE dialect.cpp)
+# Apple's linker lacks the options below.
+if(LANEWISE_VULKAN AND NOT APPLE AND VULKAN_INCLUDE_DIR AND GLSLANG_INCLUDE_DIR AND GLSLANG_glslang)
+  set(LANEWISE_HAS_VULKAN ON PARENT_SCOPE)
+  target_sources(lanewise PRIVATE ${sources})
+  set_property(SOURCE ${sources} TARGET_DIRECTORY lanewise APPEND PROPERTY
     INCLUDE_DIRECTORIES ${VULKAN_INCLUDE_DIR} ${GLSLANG_INCLUDE_DIR})
   # Hidden, because drivers and layers bring glslang and SPIRV-Tools of their own.
   target_link_libraries(lanewise PRIVATE -Wl,--start-group ${glslang_libraries} -Wl,--end-group)
   target_link_options(lanewise PRIVATE LINKER:--exclude-libs,ALL)
 else()
-  target_sources(lanewise PRIVATE ${CMAKE_CURRENT_LIST_DIR}/absent.cpp)
-  message(STATUS "No Vulkan back end: it needs Vulkan's headers and glslang 12 or later")
+  target_sources(lanewise PRIVATE absent.cpp)
+  message(STATUS "No Vulkan back end: it needs Linux, Vulkan's headers and glslang 12 or later")
 endif()
