@@ -287,6 +287,13 @@ void write_twice_without_a_barrier() {
   vkCmdFillBuffer(commands, buffer, 0, 4, 2);
 }
 
+TEST(Dlpack, AnotherLibrarysExtensionDeviceIsNotTakenForVulkan) {
+  constexpr int kExtension = 12;
+  expect_error<lw::ValueError>("has no back end", [] { lw::Device::from_dlpack(kExtension, 0); });
+  const lw::Device ours("vulkan:0");
+  EXPECT_EQ(lw::Device::from_dlpack(ours.dlpack_type(), 0), ours);
+}
+
 TEST(ValidationDeathTest, AHazardEndsTheProcess) {
   if (std::getenv("VK_INSTANCE_LAYERS") == nullptr) GTEST_SKIP() << "no layer was asked for";
   GTEST_FLAG_SET(death_test_style, "threadsafe");

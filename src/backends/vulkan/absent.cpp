@@ -14,6 +14,6 @@ int refuse() {
 
 }  // namespace
 
-extern const Backend kVulkanBackend{"vulkan", 12, refuse, nullptr, vulkan::emit};
+extern const Backend kVulkanBackend{"vulkan", vulkan::kDlpackType, refuse, nullptr, vulkan::emit};
 
 }  // namespace lanewise

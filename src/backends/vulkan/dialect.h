@@ -4,6 +4,9 @@
 
 namespace lanewise::vulkan {
 
+/// None that a library would take: DLPack's Vulkan tensors hold a buffer, and ours an address.
+inline constexpr int kDlpackType = -7;
+
 /// The push constants open with two 32-bit words: the number of the dispatch's first workgroup, and
 /// the table's rows. The table's words follow if they are inline, and otherwise its address.
 inline constexpr int kHeaderBytes = 8;

@@ -77,9 +77,8 @@ Stream compile_only() {
 
 }  // namespace vulkan
 
-// DLPack's own type for Vulkan carries a handle, not an address; 12 is its type for extensions.
 extern const Backend kVulkanBackend{
-    "vulkan", 12, [] { return static_cast<int>(vulkan::physical_devices().size()); }, vulkan::open,
-    vulkan::emit};
+    "vulkan", vulkan::kDlpackType,
+    [] { return static_cast<int>(vulkan::physical_devices().size()); }, vulkan::open, vulkan::emit};
 
 }  // namespace lanewise
