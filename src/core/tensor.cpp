@@ -92,7 +92,7 @@ Tensor Tensor::as_strided(Shape shape, Shape strides, int64_t offset) const {
 }
 
 Tensor Tensor::to(Device device, Stream stream) const {
-  if (device == device_) return *this;
+  if (device == device_ || !present_) return *this;
   if (!device.is_host() && !device_.is_host()) return to(Device(), stream).to(device);
 
   const Extent extent = extent_of(shape_, strides_).value_or(Extent{});

@@ -80,6 +80,8 @@ TEST_F(Vulkan, ATensorIsABufferAndAnOffset) {
   EXPECT_EQ(vk::locate(backward).offset, 20);
 }
 
+TEST_F(Vulkan, AGapInAListStaysAGap) { EXPECT_FALSE(lw::Tensor().to(device()).view().present()); }
+
 TEST_F(Vulkan, TheApplicationsCommandsFollowAFlush) {
   const Application::Buffer buffer = application.make_buffer(8);
   const List results{put({5}), put({1, 2})};
