@@ -4,9 +4,9 @@
 #include <cstring>
 #include <limits>
 
+#include "backends/compiled.h"
 #include "backends/metal/calls.h"
 #include "backends/metal/dialect.h"
-#include "core/lock.h"
 #include "core/shape.h"
 #include "core/text.h"
 #include "lanewise/error.h"
@@ -16,10 +16,7 @@ namespace lanewise {
 namespace metal {
 namespace {
 
-struct Compiled : Executable {
-  Source source;
-  Owned<MTL::ComputePipelineState> pipeline;
-};
+using Kernels = KernelCache<Owned<MTL::ComputePipelineState>>;
 
 /// Whether the encoder can carry a launch's table itself.
 bool is_small(const Launch& launch) {
@@ -34,9 +31,8 @@ std::byte* contents(const Buffer& buffer) { return static_cast<std::byte*>(buffe
 void dispatch(MTL::ComputeCommandEncoder* encoder, const Launch& launch) {
   // A thread's position in the grid has 32 bits.
   constexpr uint32_t kMaxWorkgroups = std::numeric_limits<uint32_t>::max() / kThreads;
-  const auto& kernel = *static_cast<const Compiled*>(launch.executable);
-  const uint32_t workgroups = kernel.source.workgroups(launch.chunks);
-  encoder->setComputePipelineState(kernel.pipeline.get());
+  const uint32_t workgroups = source_of(launch).workgroups(launch.chunks);
+  encoder->setComputePipelineState(Kernels::code_of(launch).get());
   for (uint32_t first = 0; first < workgroups; first += kMaxWorkgroups) {
     const Part part{launch.rows, first};
     encoder->setBytes(&part, sizeof(part), 1);
@@ -95,17 +91,9 @@ class MetalRuntime final : public Runtime {
   }
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
-    auto kernel = std::make_shared<Compiled>();
-    kernel->source = print(program, dialect(flaws_));
-    kernel->chunk = kernel->source.chunk;
-    {
-      const std::scoped_lock lock(setup_mutex());
-      const auto known = by_source_.find(kernel->source.text);
-      if (known != by_source_.end()) return known->second;
-    }
-    kernel->pipeline = metal::compile(device_, kernel->source.text);
-    const std::scoped_lock lock(setup_mutex());
-    return by_source_.try_emplace(kernel->source.text, kernel).first->second;
+    return kernels_.find_or_build(print(program, dialect(flaws_)), [&](const std::string& source) {
+      return metal::compile(device_, source);
+    });
   }
 
   void submit(Stream stream, const Work& work) override {
@@ -172,7 +160,7 @@ class MetalRuntime final : public Runtime {
   Buffers buffers_;
   Calls calls_;
   Flaws flaws_;
-  std::map<std::string_view, std::shared_ptr<const Compiled>> by_source_;
+  Kernels kernels_;
 };
 
 int count() {

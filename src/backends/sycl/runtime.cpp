@@ -4,10 +4,10 @@
 #include <map>
 #include <mutex>
 
+#include "backends/compiled.h"
 #include "backends/sycl/api.h"
 #include "backends/sycl/dialect.h"
 #include "backends/sycl/memory.h"
-#include "core/backend.h"
 #include "core/lock.h"
 #include "core/text.h"
 #include "lanewise/error.h"
@@ -17,18 +17,7 @@ namespace lanewise {
 namespace sycl {
 namespace {
 
-struct Compiled : Executable {
-  Source source;
-  std::unique_ptr<const Function> function;
-};
-
-const Compiled& compiled(const Launch& launch) {
-  return *static_cast<const Compiled*>(launch.executable);
-}
-
-size_t uploaded_bytes(const Launch& launch) {
-  return compiled(launch).source.inline_table ? 0 : launch.table.size_bytes();
-}
+using Kernels = KernelCache<std::unique_ptr<const Function>>;
 
 void gather_tables(std::span<const Launch> launches, std::byte* to) {
   for (const Launch& launch : launches) {
@@ -82,25 +71,14 @@ class SyclRuntime : public Runtime {
   }
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
-    auto kernel = std::make_shared<Compiled>();
-    kernel->source = print(program, dialect(flaws_));
-    kernel->chunk = kernel->source.chunk;
-    {
-      const std::scoped_lock lock(setup_mutex());
-      const auto known = by_source_.find(kernel->source.text);
-      if (known != by_source_.end()) return known->second;
-    }
-    kernel->function = driver_->build(kernel->source.text);
-    const std::scoped_lock lock(setup_mutex());
-    return by_source_.try_emplace(kernel->source.text, kernel).first->second;
+    return kernels_.find_or_build(print(program, dialect(flaws_)), [&](const std::string& source) {
+      return driver_->build(source);
+    });
   }
 
   void submit(Stream stream, const Work& work) override {
     const Queue queue = driver_->identify(stream);
-    const size_t scratch_bytes = (work.scratch_bytes + 15) / 16 * 16;
-    size_t table_bytes = 0;
-    for (const Launch& launch : work.launches) table_bytes += uploaded_bytes(launch);
-    const size_t bytes = scratch_bytes + table_bytes;
+    const CallLayout needed(work);
 
     const std::scoped_lock lock(mutex_);
     std::vector<Pool::Block*> borrowed;
@@ -109,20 +87,20 @@ class SyclRuntime : public Runtime {
       if (queue.is_recording) return pool.give(wanted);
       return borrowed.emplace_back(&pool.lend(wanted, queue.id))->memory.get();
     };
-    std::byte* const scratch = take(on_device_, bytes);
-    std::byte* const staged = take(pinned_, table_bytes);
+    std::byte* const scratch = take(on_device_, needed.bytes());
+    std::byte* const staged = take(pinned_, needed.table_bytes);
     work.fill(address_of(scratch));
     gather_tables(work.launches, staged);
 
-    std::byte* table = scratch + scratch_bytes;
+    std::byte* table = scratch + needed.tables_at;
     std::vector<Command> commands;
-    if (table_bytes > 0) commands.emplace_back(Copy{table, staged, table_bytes});
+    if (needed.table_bytes > 0) commands.emplace_back(Copy{table, staged, needed.table_bytes});
     std::vector<std::array<uint64_t, 2>> remote(work.launches.size());
     for (size_t k = 0; const Launch& launch : work.launches) {
-      const auto& [source, function] = std::tie(compiled(launch).source, compiled(launch).function);
+      const Source& source = source_of(launch);
       remote[k] = {address_of(table), launch.rows};
-      commands.emplace_back(Run{function.get(), source.workgroups(launch.chunks), kThreads,
-                                source.inline_table ? launch.table : remote[k]});
+      commands.emplace_back(Run{Kernels::code_of(launch).get(), source.workgroups(launch.chunks),
+                                kThreads, source.inline_table ? launch.table : remote[k]});
       table += uploaded_bytes(launch);
       ++k;
     }
@@ -172,7 +150,7 @@ class SyclRuntime : public Runtime {
 
   std::unique_ptr<Driver> driver_;
   Flaws flaws_;
-  std::map<std::string_view, std::shared_ptr<const Compiled>> by_source_;
+  Kernels kernels_;
   std::mutex mutex_;
   Pool on_device_{*driver_, Place::Device};
   Pool pinned_{*driver_, Place::Pinned};

@@ -54,10 +54,10 @@ void VulkanRuntime::close() noexcept {
   stagings_.clear();
   memory_.reset();
   queue_.reset();
-  for (const auto& [source, kernel] : by_source_) {
-    context_.vk.DestroyPipeline(context_.device, kernel->pipeline, nullptr);
+  kernels_.clear();
+  for (const VkPipeline pipeline : pipelines_) {
+    context_.vk.DestroyPipeline(context_.device, pipeline, nullptr);
   }
-  by_source_.clear();
   context_.vk.DestroyPipelineLayout(context_.device, layout_, nullptr);
 }
 
@@ -206,19 +206,13 @@ void VulkanRuntime::download(void* host, const void* from, size_t bytes, Stream 
 }
 
 std::shared_ptr<const Executable> VulkanRuntime::compile(const Program& program) {
-  auto kernel = std::make_shared<Compiled>();
-  kernel->source = glsl(program, target_);
-  kernel->chunk = kernel->source.chunk;
-  Lock held = lock();
-  if (const auto known = by_source_.find(kernel->source.text); known != by_source_.end()) {
-    return known->second;
-  }
-  held.unlock();
-  kernel->pipeline = make_pipeline(context_, layout_, kernel->source.text);
-  held.lock();
-  const auto [entry, is_new] = by_source_.try_emplace(kernel->source.text, kernel);
-  if (!is_new) context_.vk.DestroyPipeline(context_.device, kernel->pipeline, nullptr);
-  return entry->second;
+  return kernels_.find_or_build(glsl(program, target_), [&](const std::string& source) {
+    Lock held = lock();
+    held.unlock();
+    const VkPipeline pipeline = make_pipeline(context_, layout_, source);
+    held.lock();
+    return pipelines_.emplace_back(pipeline);
+  });
 }
 
 // The tables travel in the command buffer itself, so each replay finds them as they were recorded.
@@ -227,8 +221,7 @@ void VulkanRuntime::write_tables(VkCommandBuffer commands, std::span<const Launc
   constexpr size_t kMostBytes = 65536;
   BufferOffset place = memory_->locate(to, 1);
   for (const Launch& launch : launches) {
-    if (static_cast<const Compiled*>(launch.executable)->source.inline_table) continue;
-    for (auto rest = std::as_bytes(launch.table); !rest.empty();) {
+    for (auto rest = std::as_bytes(launch.table).first(uploaded_bytes(launch)); !rest.empty();) {
       const size_t bytes = std::min(rest.size(), kMostBytes);
       context_.vk.CmdUpdateBuffer(commands, place.buffer, place.offset, bytes, rest.data());
       place.offset += bytes;
@@ -244,16 +237,16 @@ uint64_t VulkanRuntime::dispatch(VkCommandBuffer commands, std::span<const Launc
   const uint64_t limit = context_.properties.limits.maxComputeWorkGroupCount[0];
   uint64_t total = 0;
   for (const Launch& launch : launches) {
-    const auto& kernel = *static_cast<const Compiled*>(launch.executable);
+    const Source& source = source_of(launch);
     if (&launch != launches.data()) add_barrier(vk, commands);
-    vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, kernel.pipeline);
+    vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, Kernels::code_of(launch));
     const std::span<const uint64_t> words =
-        kernel.source.inline_table ? launch.table : std::span<const uint64_t>(&tables, 1);
+        source.inline_table ? launch.table : std::span<const uint64_t>(&tables, 1);
     vk.CmdPushConstants(commands, layout_, VK_SHADER_STAGE_COMPUTE_BIT, kHeaderBytes,
                         words.size_bytes(), words.data());
-    tables += kernel.source.inline_table ? 0 : launch.table.size_bytes();
+    tables += uploaded_bytes(launch);
 
-    const uint64_t workgroups = kernel.source.workgroups(launch.chunks);
+    const uint64_t workgroups = source.workgroups(launch.chunks);
     for (uint64_t first = 0; first < workgroups; first += limit) {
       const std::array header{static_cast<uint32_t>(first), launch.rows};
       vk.CmdPushConstants(commands, layout_, VK_SHADER_STAGE_COMPUTE_BIT, 0, kHeaderBytes, &header);
@@ -268,16 +261,9 @@ void VulkanRuntime::submit(Stream stream, const Work& work) {
   const Lock held = lock();
   if (stream.handle == compile_only().handle) return;
   Recorded* const recorded = recording_of(stream);
-  size_t table_bytes = 0;
-  for (const Launch& launch : work.launches) {
-    const bool is_inline = static_cast<const Compiled*>(launch.executable)->source.inline_table;
-    table_bytes += is_inline ? 0 : launch.table.size_bytes();
-  }
-  const size_t tables_at = (work.scratch_bytes + 15) / 16 * 16;
+  const CallLayout needed(work);
   Scratch& scratch = recorded != nullptr ? recorded->scratch : scratch_;
-  if (const size_t bytes = tables_at + table_bytes; bytes > scratch.bytes) {
-    scratch = {allocate(bytes), bytes};
-  }
+  if (needed.bytes() > scratch.bytes) scratch = {allocate(needed.bytes()), needed.bytes()};
   const Address address = address_of(scratch.memory.get());
   work.fill(address);
 
@@ -288,8 +274,8 @@ void VulkanRuntime::submit(Stream stream, const Work& work) {
   }
   const VkCommandBuffer commands =
       recorded != nullptr ? recorded->commands : queue_->next_commands();
-  if (table_bytes > 0) write_tables(commands, work.launches, address + tables_at);
-  const uint64_t workgroups = dispatch(commands, work.launches, address + tables_at);
+  if (needed.table_bytes > 0) write_tables(commands, work.launches, address + needed.tables_at);
+  const uint64_t workgroups = dispatch(commands, work.launches, address + needed.tables_at);
   if (recorded == nullptr) queue_->count_call(workgroups);
 }
 

@@ -4,9 +4,9 @@
 #include <mutex>
 #include <optional>
 
+#include "backends/compiled.h"
 #include "backends/vulkan/dialect.h"
 #include "backends/vulkan/memory.h"
-#include "core/backend.h"
 
 namespace lanewise {
 
@@ -43,6 +43,7 @@ class VulkanRuntime : public Runtime {
 
  private:
   using Lock = std::unique_lock<std::recursive_mutex>;
+  using Kernels = KernelCache<VkPipeline>;
 
   /// A call's scratch and tables. A barrier keeps it from overwriting an earlier call's.
   struct Scratch {
@@ -59,11 +60,6 @@ class VulkanRuntime : public Runtime {
   struct Staging {
     std::unique_ptr<Buffer> buffer;
     bool is_busy;
-  };
-
-  struct Compiled : Executable {
-    Source source;
-    VkPipeline pipeline = VK_NULL_HANDLE;
   };
 
   /// Refuses a closed device.
@@ -85,7 +81,9 @@ class VulkanRuntime : public Runtime {
   std::optional<Queue> queue_;
   std::optional<Memory> memory_;
   VkPipelineLayout layout_ = VK_NULL_HANDLE;
-  std::map<std::string_view, std::shared_ptr<const Compiled>> by_source_;
+  Kernels kernels_;
+  /// They end with the device, though a kernel may outlive it.
+  std::vector<VkPipeline> pipelines_;
   Scratch scratch_;
   std::deque<Staging> stagings_;
   std::map<void*, std::unique_ptr<Recorded>> recordings_;
