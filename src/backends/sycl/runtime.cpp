@@ -50,7 +50,7 @@ class SyclRuntime : public Runtime {
     return {driver_->allocate(bytes, Place::Device), [this](void* memory) {
               try {
                 wait_for_every_call();
-              } catch (const DeviceError&) {
+              } catch (const std::exception&) {
                 return;  // what may still be in use is not freed
               }
               driver_->free(memory);
