@@ -27,7 +27,7 @@ bool traces(Objects objects) {
 
 /// Runs a built-in's body within the kernel that is being traced.
 Value trace(const Definition& kernel, Objects objects, nb::handle out) {
-  if (!out.is_none()) throw TypeError(text(kernel.name, ": takes no out= inside a kernel"));
+  refuse_out(kernel.name, out);
   std::vector<Value> values;
   for (const nb::handle object : objects) values.push_back(to_value(object));
   return kernel.body(values)[0];

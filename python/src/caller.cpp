@@ -7,13 +7,10 @@
 
 #include "core/shape.h"
 #include "emit.h"
+#include "naming.h"
 
 namespace lanewise {
 namespace {
-
-bool is_sequence(nb::handle object) {
-  return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
-}
 
 /// A copy that no other thread can change while the interpreter lock is released.
 nb::object frozen(nb::handle sequence) { return nb::tuple(sequence); }
@@ -159,6 +156,11 @@ Argument Caller::argument(nb::handle object) {
                            !nb::object(object[0]).is_none() &&
                            to_scalar(nb::object(object[0])).has_value();
   return has_numbers ? scalars(object) : tensors(object);
+}
+
+Argument Caller::argument(nb::handle object, std::string_view operation,
+                          std::string_view parameter) {
+  return naming([&] { return argument(object); }, operation, ": ", parameter, ": ");
 }
 
 Options Caller::options(nb::handle out, nb::handle skip_if) {

@@ -27,6 +27,8 @@ class Caller : public Host {
   Tensors tensors(std::span<const nb::object> list);
   /// Tensors, a number, or a list of numbers.
   Argument argument(nb::handle object);
+  /// The same, with errors that open with the operation and the parameter.
+  Argument argument(nb::handle object, std::string_view operation, std::string_view parameter);
   /// Numbers and one-element tensors, one for each group.
   Argument scalars(nb::handle sequence);
 

@@ -5,9 +5,9 @@
 #include <nanobind/stl/string_view.h>
 
 #include "caller.h"
-#include "core/text.h"
 #include "graph/derivative.h"
 #include "module.h"
+#include "naming.h"
 #include "tracing.h"
 
 namespace lanewise {
@@ -15,29 +15,17 @@ namespace {
 
 using namespace nb::literals;
 
-/// Puts the operation's name before an error in one of its choices.
-template <class Parse>
-auto parsed(std::string_view operation, Parse parse) {
-  try {
-    return parse();
-  } catch (const ValueError& error) {
-    throw ValueError(text(operation, ": ", error.what()));
-  } catch (const TypeError& error) {
-    throw TypeError(text(operation, ": ", error.what()));
-  }
-}
-
 bool traces(std::string_view operation, std::initializer_list<nb::handle> inputs, nb::handle out) {
   if (!is_traced(inputs)) return false;
-  if (!out.is_none()) throw TypeError(text(operation, ": takes no out= inside a kernel"));
+  refuse_out(operation, out);
   return true;
 }
 
 nb::object cast_any(nb::handle x, nb::handle dtype, std::optional<std::string_view> rounding,
                     bool saturate, nb::handle seed, nb::handle out) {
-  const DType to = parsed("cast", [&] { return to_dtype(dtype); });
+  const DType to = naming([&] { return to_dtype(dtype); }, "cast: ");
   std::optional<Rounding> mode;
-  if (rounding) mode = parsed("cast", [&] { return parse_rounding(*rounding); });
+  if (rounding) mode = naming([&] { return parse_rounding(*rounding); }, "cast: ");
   if (traces("cast", {x}, out)) {
     const Value noise = mode == Rounding::Stochastic ? random_bits(to_value(seed)) : Value();
     return nb::cast(cast(to_value(x), to, mode, saturate, noise));
@@ -48,7 +36,7 @@ nb::object cast_any(nb::handle x, nb::handle dtype, std::optional<std::string_vi
 }
 
 nb::object bitcast_any(nb::handle x, nb::handle dtype, nb::handle out) {
-  const DType to = parsed("bitcast", [&] { return to_dtype(dtype); });
+  const DType to = naming([&] { return to_dtype(dtype); }, "bitcast: ");
   if (traces("bitcast", {x}, out)) {
     const Value value = to_value(x);
     return nb::cast(as_bits_of(value, bitcast(value, to)));

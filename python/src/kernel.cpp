@@ -211,8 +211,7 @@ class PythonKernel {
   Argument lend(Caller& caller, size_t slot, nb::handle object) const {
     const auto is_number = [](nb::handle item) { return !item.is_none() && to_scalar(item); };
     try {
-      if (slot >= kernel_.definition().tensors.size() &&
-          (PyList_Check(object.ptr()) || PyTuple_Check(object.ptr()))) {
+      if (slot >= kernel_.definition().tensors.size() && is_sequence(object)) {
         for (const nb::handle item : object) {
           if (is_number(item)) return caller.scalars(object);
         }
@@ -284,6 +283,10 @@ bool is_traced(std::span<const nb::handle> arguments) {
   const auto is_number = [](nb::handle object) { return to_scalar(object).has_value(); };
   return std::ranges::any_of(arguments, is_value) ||
          (in_python_body() && std::ranges::all_of(arguments, is_number));
+}
+
+void refuse_out(std::string_view operation, nb::handle out) {
+  if (!out.is_none()) throw TypeError(text(operation, ": takes no out= inside a kernel"));
 }
 
 void bind_kernel(nb::module_& module) {

@@ -33,6 +33,10 @@ nb::handle owner_of(const Tensor& tensor);
 
 bool is_numpy(nb::handle object);
 
+inline bool is_sequence(nb::handle object) {
+  return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
+}
+
 /// Any library's tensor, without a copy. Errors continue a sentence that starts with its name.
 Tensor to_tensor(nb::handle object);
 

@@ -7,14 +7,11 @@
 namespace lanewise {
 namespace {
 
-bool is_sequence(nb::handle object) {
-  return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
-}
-
-std::string name_of(const Definition& kernel, size_t slot) {
+std::string_view name_of(const Definition& kernel, size_t slot) {
   if (slot < kernel.tensors.size()) return kernel.tensors[slot];
   slot -= kernel.tensors.size();
-  return slot < kernel.scalars.size() ? kernel.scalars[slot] : "out";
+  if (slot < kernel.scalars.size()) return kernel.scalars[slot];
+  return "out";
 }
 
 struct Placement {
@@ -108,18 +105,10 @@ void lend_operands(Caller& caller, std::span<nb::object> objects, const Definiti
     const nb::handle object = objects[slot];
     if (std::optional<Operand> quantized = lend_quantized(caller, object, kernel, slot)) {
       into[slot] = std::move(*quantized);
-      continue;
-    }
-    const auto named = [&](const std::exception& error) {
-      return text(kernel.name, ": ", name_of(kernel, slot), ": ", error.what());
-    };
-    try {
-      const bool may_be_number = slot > 0 || PyBool_Check(object.ptr());
-      into[slot].values = may_be_number ? caller.argument(object) : caller.tensors(object);
-    } catch (const TypeError& error) {
-      throw TypeError(named(error));
-    } catch (const ValueError& error) {
-      throw ValueError(named(error));
+    } else if (slot > 0 || PyBool_Check(object.ptr())) {
+      into[slot].values = caller.argument(object, kernel.name, name_of(kernel, slot));
+    } else {
+      into[slot].values = caller.tensors(object);
     }
   }
 }

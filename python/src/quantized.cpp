@@ -5,6 +5,7 @@
 
 #include "core/text.h"
 #include "module.h"
+#include "naming.h"
 #include "operands.h"
 #include "tracing.h"
 
@@ -12,18 +13,6 @@ namespace lanewise {
 namespace {
 
 using namespace nb::literals;
-
-/// Runs `read`, and puts the argument's name before its errors.
-template <class Read>
-auto named(std::string_view operation, std::string_view argument, Read read) {
-  try {
-    return read();
-  } catch (const TypeError& error) {
-    throw TypeError(text(operation, ": ", argument, " ", error.what()));
-  } catch (const ValueError& error) {
-    throw ValueError(text(operation, ": ", argument, " ", error.what()));
-  }
-}
 
 /// Also gives the stream of a tensor's library.
 Quantization::Parameter to_parameter(nb::handle object, Stream& stream) {
@@ -45,9 +34,10 @@ Quantization to_quantization(nb::handle beside, nb::handle scale, nb::handle zer
   std::array objects{nb::borrow(beside), nb::borrow(scale), nb::borrow(zero_point)};
   unwrap_host_scalars(objects);
   Stream stream;
-  auto first = named(operation, "scale" + place, [&] { return to_parameter(objects[1], stream); });
-  auto second =
-      named(operation, "zero_point" + place, [&] { return to_parameter(objects[2], stream); });
+  auto first =
+      naming([&] { return to_parameter(objects[1], stream); }, operation, ": scale", place, " ");
+  auto second = naming([&] { return to_parameter(objects[2], stream); }, operation, ": zero_point",
+                       place, " ");
   const std::string who = place.empty() ? text(operation) : text(operation, " of x", place);
   return {std::move(first), std::move(second), dtype, stream, who};
 }
@@ -55,14 +45,10 @@ Quantization to_quantization(nb::handle beside, nb::handle scale, nb::handle zer
 PythonQuantized make_quantized(const nb::object& codes, const nb::object& scale,
                                const nb::object& zero_point) {
   if (nb::isinstance<Value>(codes)) return {codes, scale, zero_point, {}};
-  const Tensor tensor = named("Quantized", "codes", [&] { return to_tensor(codes); });
+  const Tensor tensor = naming([&] { return to_tensor(codes); }, "Quantized: codes ");
   const Quantized checked(
       tensor, to_quantization(codes, scale, zero_point, tensor.dtype(), "Quantized", ""));
   return {codes, scale, zero_point, checked.quantization()};
-}
-
-bool is_sequence(nb::handle object) {
-  return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object);
 }
 
 nb::object entry(nb::handle object, size_t index) {
@@ -93,7 +79,7 @@ nb::object quantize_objects(nb::handle x, nb::handle scale, nb::handle zero_poin
                             nb::handle out) {
   const DType dtype = to_dtype(type);
   if (is_traced(std::array{x, scale, zero_point})) {
-    if (!out.is_none()) throw TypeError("quantize: takes no out= inside a kernel");
+    refuse_out("quantize", out);
     const Value codes = quantize(to_value(x), to_value(scale), to_value(zero_point), dtype);
     return nb::cast(make_quantized(nb::cast(codes), nb::borrow(scale), nb::borrow(zero_point)));
   }
@@ -114,7 +100,7 @@ nb::object quantize_objects(nb::handle x, nb::handle scale, nb::handle zero_poin
 
 nb::object dequantize_object(nb::handle x, nb::handle out) {
   if (const PythonQuantized* traced = as_quantized(x); traced && !traced->quantization) {
-    if (!out.is_none()) throw TypeError("dequantize: takes no out= inside a kernel");
+    refuse_out("dequantize", out);
     return nb::cast(
         dequantize(to_value(traced->codes), to_value(traced->scale), to_value(traced->zero_point)));
   }

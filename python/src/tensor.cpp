@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "module.h"
+#include "naming.h"
 #include "objects.h"
 
 namespace lanewise {
@@ -37,14 +38,7 @@ nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/, nb::handle
 }
 
 Tensor import_tensor(nb::handle object, nb::handle device) {
-  Tensor tensor;
-  try {
-    tensor = to_tensor(object);
-  } catch (const TypeError& error) {
-    throw TypeError(text("asarray: x ", error.what()));
-  } catch (const ValueError& error) {
-    throw ValueError(text("asarray: x ", error.what()));
-  }
+  const Tensor tensor = naming([&] { return to_tensor(object); }, "asarray: x ");
   // From here on it is used on the default stream, so its own library's work must be over.
   const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()));
   if (exchange != nullptr && !tensor.device().is_host()) {

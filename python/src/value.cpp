@@ -111,7 +111,7 @@ void elementwise(nb::module_& module, const char* name, Value (*function)(Each<N
       Caller caller;
       return caller.finish(eager({caller.argument(arguments)...}, caller.options(out)));
     }
-    if (!out.is_none()) throw TypeError(text(name, ": takes no out= inside a kernel"));
+    refuse_out(name, out);
     return nb::cast(std::apply(function, std::array{to_value(arguments)...}));
   };
   module.def(name, call, nb::arg(names).none()..., nb::kw_only(), "out"_a = nb::none(), doc);
