@@ -18,6 +18,7 @@ _NUMPY_OWN = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 _ML_DTYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
+DTYPES = _NUMPY_OWN | _ML_DTYPES
 
 
 @functools.cache
@@ -31,7 +32,7 @@ def dtype_name(dtype: Any) -> str:
 
 @functools.cache
 def numpy_dtype_name(dtype: np.dtype[Any]) -> str | None:
-    return dtype.name if dtype.isnative and dtype.name in _NUMPY_OWN | _ML_DTYPES else None
+    return dtype.name if dtype.isnative and dtype.name in DTYPES else None
 
 
 @functools.cache

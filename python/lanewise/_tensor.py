@@ -15,6 +15,9 @@ def asarray(x: Any, dtype: Any = None, device: Any = None) -> _core.Tensor:
     name = (
         None if dtype is None else _interop.dtype_name(dtype) if type(dtype) is not str else dtype
     )
+    if name is not None and name not in _interop.DTYPES:
+        choices = ", ".join(sorted(_interop.DTYPES))
+        raise TypeError(f"asarray: dtype is {name!r}, but must be one of {choices}")
     if not hasattr(x, "__dlpack__"):
         import numpy as np
 

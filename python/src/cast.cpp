@@ -31,8 +31,8 @@ nb::object cast_any(nb::handle x, nb::handle dtype, std::optional<std::string_vi
     return nb::cast(cast(to_value(x), to, mode, saturate, noise));
   }
   Caller caller;
-  return caller.finish(
-      cast(caller.tensors(x), to, mode, saturate, caller.argument(seed), caller.options(out)));
+  return caller.finish(cast(caller.tensors(x), to, mode, saturate,
+                            caller.argument(seed, "cast", "seed"), caller.options(out)));
 }
 
 nb::object bitcast_any(nb::handle x, nb::handle dtype, nb::handle out) {
@@ -50,8 +50,8 @@ nb::object join_any(nb::handle high, nb::handle low, nb::handle out) {
     return nb::cast(join_words(to_value(high), to_value(low)));
   }
   Caller caller;
-  return caller.finish(
-      join_words(caller.argument(high), caller.argument(low), caller.options(out)));
+  return caller.finish(join_words(caller.argument(high, "join_words", "high"),
+                                  caller.argument(low, "join_words", "low"), caller.options(out)));
 }
 
 nb::object split_any(nb::handle x, nb::handle out) {

@@ -77,7 +77,7 @@ std::vector<Quantization> quantizations_for(nb::handle x, nb::handle scale, nb::
 
 nb::object quantize_objects(nb::handle x, nb::handle scale, nb::handle zero_point, nb::handle type,
                             nb::handle out) {
-  const DType dtype = to_dtype(type);
+  const DType dtype = naming([&] { return to_dtype(type); }, "quantize: ");
   if (is_traced(std::array{x, scale, zero_point})) {
     refuse_out("quantize", out);
     const Value codes = quantize(to_value(x), to_value(scale), to_value(zero_point), dtype);

@@ -14,8 +14,8 @@ void bind_scaling(nb::module_& module) {
       "unscale_",
       [](nb::handle grads, nb::handle found_inf, nb::handle inv_scale) {
         Caller caller(Caller::Gradients::Ignored);
-        unscale_(caller.written(grads), caller.written(found_inf), caller.argument(inv_scale),
-                 caller.options());
+        unscale_(caller.written(grads), caller.written(found_inf),
+                 caller.argument(inv_scale, "unscale_", "inv_scale"), caller.options());
         caller.finish();
       },
       "grads"_a, "found_inf"_a, "inv_scale"_a,
@@ -45,8 +45,9 @@ void bind_scaling(nb::module_& module) {
       "clip_grad_norm_",
       [](nb::handle grads, nb::handle max_norm, double ord) {
         Caller caller(Caller::Gradients::Ignored);
-        return caller.finish(clip_grad_norm_(caller.written(grads), caller.argument(max_norm), ord,
-                                             caller.options()));
+        return caller.finish(clip_grad_norm_(
+            caller.written(grads), caller.argument(max_norm, "clip_grad_norm_", "max_norm"), ord,
+            caller.options()));
       },
       "grads"_a, "max_norm"_a, "ord"_a = 2,
       "Clips gradients in place by their norm, and returns it as it was.");
@@ -54,8 +55,9 @@ void bind_scaling(nb::module_& module) {
       "clip_grads_with_norm_",
       [](nb::handle grads, nb::handle max_norm, nb::handle total_norm) {
         Caller caller(Caller::Gradients::Ignored);
-        clip_grads_with_norm_(caller.written(grads), caller.argument(max_norm),
-                              caller.argument(total_norm), caller.options());
+        clip_grads_with_norm_(
+            caller.written(grads), caller.argument(max_norm, "clip_grads_with_norm_", "max_norm"),
+            caller.argument(total_norm, "clip_grads_with_norm_", "total_norm"), caller.options());
         caller.finish();
       },
       "grads"_a, "max_norm"_a, "total_norm"_a,
@@ -64,7 +66,9 @@ void bind_scaling(nb::module_& module) {
       "clip_grad_value_",
       [](nb::handle grads, nb::handle clip_value) {
         Caller caller(Caller::Gradients::Ignored);
-        clip_grad_value_(caller.written(grads), caller.argument(clip_value), caller.options());
+        clip_grad_value_(caller.written(grads),
+                         caller.argument(clip_value, "clip_grad_value_", "clip_value"),
+                         caller.options());
         caller.finish();
       },
       "grads"_a, "clip_value"_a, "Clamps in place to [-clip_value, clip_value].");

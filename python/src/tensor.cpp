@@ -89,7 +89,8 @@ void bind_tensor(nb::module_& module) {
   module.def(
       "empty",
       [](Shape shape, nb::handle dtype, nb::handle device) {
-        return Tensor::empty(std::move(shape), to_dtype(dtype), to_device(device));
+        const DType type = naming([&] { return to_dtype(dtype); }, "empty: ");
+        return Tensor::empty(std::move(shape), type, to_device(device));
       },
       "shape"_a, "dtype"_a = "float32", "device"_a = "cpu",
       "A row-major tensor of uninitialized memory.");

@@ -109,7 +109,8 @@ void elementwise(nb::module_& module, const char* name, Value (*function)(Each<N
   const auto call = [=](Each<Names, nb::handle>... arguments, nb::handle out) {
     if (!is_traced(std::array{arguments...})) {
       Caller caller;
-      return caller.finish(eager({caller.argument(arguments)...}, caller.options(out)));
+      return caller.finish(
+          eager({caller.argument(arguments, name, names)...}, caller.options(out)));
     }
     refuse_out(name, out);
     return nb::cast(std::apply(function, std::array{to_value(arguments)...}));

@@ -150,3 +150,25 @@ def test_a_kept_plan_follows_any_change_of_its_arguments(device):
                 lw.unscale_(grads, flag, factor)
         assert_same_bits(buffer.numpy(), host)
     assert 40 < refusals < 360
+
+
+UNREADABLE = {
+    "exp: x: the integer": lambda x: lw.exp(2**70),
+    "max: b: is a str": lambda x: lw.max([x, x], [1, "2"]),
+    "clamp: min: the integer": lambda x: lw.clamp(x, 2**70),
+    "cast: seed: the integer": lambda x: lw.cast(x, "float16", "stochastic", seed=2**70),
+    "join_words: low: the integer": lambda x: lw.join_words(1, 2**70),
+    "unscale_: inv_scale: the integer": lambda x: lw.unscale_(x, x[:1].copy(), 2**70),
+    "clip_grad_norm_: max_norm: the integer": lambda x: lw.clip_grad_norm_(x, 2**70),
+    "clip_grad_value_: clip_value: the integer": lambda x: lw.clip_grad_value_(x, 2**70),
+    "quantize: dtype is 'float'": lambda x: lw.quantize(x, 1, 0, "float"),
+    "empty: dtype is 'float'": lambda x: lw.empty([1], "float"),
+    "asarray: dtype is 'float'": lambda x: lw.asarray([1], "float"),
+    "asarray: dtype is 'complex128'": lambda x: lw.asarray([1], complex),
+}
+
+
+@pytest.mark.parametrize("opening", UNREADABLE)
+def test_an_argument_that_cannot_be_read_is_named(opening):
+    with pytest.raises((TypeError, ValueError), match=f"^{opening}"):
+        UNREADABLE[opening](np.ones(2, np.float32))
