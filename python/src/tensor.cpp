@@ -17,6 +17,12 @@ Tensor moved(const Tensor& tensor, Device device) {
   return tensor.to(device);
 }
 
+void wait_for(Device device, Stream stream = {}) {
+  if (device.is_host()) return;
+  const nb::gil_scoped_release others_may_run;
+  synchronize(device, stream);
+}
+
 nb::object to_numpy(const Tensor& tensor) {
   const Tensor host = moved(tensor, Device());
   return interop().attr("numpy_view")(host, reinterpret_cast<uintptr_t>(host.data()),
@@ -33,7 +39,7 @@ nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/, nb::handle
     throw nb::buffer_error(
         "a lanewise.Tensor is shared as it is: not copied, moved or made writable");
   }
-  synchronize(device);
+  wait_for(device);
   return nb::steal(dlpack::to_capsule(tensor, versioned));
 }
 
@@ -43,7 +49,7 @@ Tensor import_tensor(nb::handle object, nb::handle device) {
   const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()));
   if (exchange != nullptr && !tensor.device().is_host()) {
     const Stream stream = dlpack::current_stream(*exchange, tensor.device());
-    if (stream.handle != nullptr) synchronize(tensor.device(), stream);
+    if (stream.handle != nullptr) wait_for(tensor.device(), stream);
   }
   return device.is_none() ? tensor : moved(tensor, to_device(device));
 }
