@@ -110,7 +110,8 @@ using Handle = nb::handle;
 
 /// Binds an activation and its in-place twin. `parameters` are those after x.
 template <class... Parameters>
-void bind(nb::module_& module, const std::string& name, const char* doc, Parameters... parameters) {
+void bind(nb::module_& module, const std::string& name, const char* doc,
+          const Parameters&... parameters) {
   const Activation* const found = &activation(name);
   module.def(
       name.c_str(),
