@@ -3,10 +3,10 @@
 
 #include <cmath>
 
-#include "caller.h"
 #include "core/text.h"
 #include "graph/derivative.h"
 #include "module.h"
+#include "operands.h"
 #include "tracing.h"
 
 namespace lanewise {
@@ -108,9 +108,11 @@ void elementwise(nb::module_& module, const char* name, Value (*function)(Each<N
   const Kernel eager({name, {names...}, {}, spread<sizeof...(Names)>(function)});
   const auto call = [=](Each<Names, nb::handle>... arguments, nb::handle out) {
     if (!is_traced(std::array{arguments...})) {
+      std::array objects{nb::borrow(arguments)...};
+      unwrap_host_scalars(objects);
       Caller caller;
-      return caller.finish(
-          eager({caller.argument(arguments, name, names)...}, caller.options(out)));
+      auto next = objects.begin();
+      return caller.finish(eager({caller.argument(*next++, name, names)...}, caller.options(out)));
     }
     refuse_out(name, out);
     return nb::cast(std::apply(function, std::array{to_value(arguments)...}));

@@ -164,6 +164,13 @@ def test_out_may_have_another_dtype(device):
     assert lw.relu(put(np.array([-1, 2], np.int8), device), out=out).numpy().tolist() == [0, 2]
 
 
+def test_every_function_takes_a_zero_dimensional_cpu_tensor_on_any_device(device):
+    x, half = put(np.float32([0, 2]), device), np.array(0.5, np.float32)
+    assert np.asarray(lw.max(x, half)).tolist() == [0.5, 2]
+    assert np.asarray(lw.lerp(x, 4, half)).tolist() == [2, 3]
+    assert np.asarray(lw.fma(x, half, 1)).tolist() == [1, 2]
+
+
 def test_a_zero_dimensional_cpu_tensor_serves_on_any_device(device):
     x = put(f32(-1, 3), device)
     for two in (np.array(2.0), lw.asarray(2.0)):
