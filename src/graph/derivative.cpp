@@ -131,11 +131,9 @@ Shares through(Id id, Value g) {
     case Op::Abs: return {g * sign(a)};
     case Op::Select: return {Value(), where(a, g, 0), where(a, 0, g)};
     case Op::Cast: return {through_cast(g, a, cast_spec(trace.graph, node))};
-    case Op::Call: {
-      const auto noted = trace.ties.find(id);
+    case Op::Call:
       return through_call(static_cast<Function>(node.imm), g, value_of(id), in,
-                          noted == trace.ties.end() ? Tie::Both : noted->second);
-    }
+                          static_cast<Tie>(node.imm >> kTieShift));
     default: return {g};
   }
 }

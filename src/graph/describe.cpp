@@ -28,7 +28,7 @@ std::string detail(const Graph& graph, const Node& node) {
     case Op::Store:
     case Op::RowWord:
     case Op::GroupWord: return text(" #", node.imm);
-    case Op::Call: return text(" ", kFunctionNames.at(node.imm));
+    case Op::Call: return text(" ", kFunctionNames.at(static_cast<uint8_t>(node.imm)));
     case Op::Cast: {
       const CastSpec spec = cast_spec(graph, node);
       return text(" ", name(spec.rounding), spec.saturate ? " saturate" : "");

@@ -32,7 +32,9 @@ bool may_not_fit(Value x, DType dtype) {
 Id with_brief_functions(Graph& graph, Id x, int depth) {
   Node node = graph[x];
   if (node.op == Op::Call) {
-    node.imm = static_cast<uint64_t>(brief_form(static_cast<Function>(node.imm)));
+    const auto function = static_cast<Function>(node.imm);
+    if (brief_form(function) == function) return x;
+    node.imm = static_cast<uint64_t>(brief_form(function));
   } else if (node.op == Op::Select && depth > 0) {
     node.in[1] = with_brief_functions(graph, node.in[1], depth - 1);
     node.in[2] = with_brief_functions(graph, node.in[2], depth - 1);

@@ -39,7 +39,6 @@ Recording::Recording(std::span<const Value> arguments, std::span<const Value> re
       graph(Trace::current().graph),
       effects(Trace::current().effects),
       reductions(Trace::current().reductions),
-      ties(Trace::current().ties),
       reinterpreted(Trace::current().reinterpreted) {
   for (const Value& value : returned) {
     results.push_back(
@@ -104,9 +103,7 @@ Recording::Replay Recording::replay(std::span<const Value> arguments,
     if (is_total(id)) return convert(trace.graph, totals[place_of(id)].node(), node.type);
     // The trace has this leaf already, so it keeps its own dependencies.
     if (node.op == Op::Argument) node.imm = arguments[node.imm].parameter();
-    const Id made = trace.graph.add(node);
-    if (const auto tie = ties.find(id); tie != ties.end()) trace.ties[made] = tie->second;
-    return made;
+    return trace.graph.add(node);
   };
 
   Replay replayed;

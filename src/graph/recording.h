@@ -54,7 +54,6 @@ struct Recording {
   std::vector<Result> results;
   std::vector<Effect> effects;
   std::vector<Reduced> reductions;
-  std::map<Id, Tie> ties;
   std::vector<std::pair<Id, Id>> reinterpreted;
   bool may_skip = false;
 };

@@ -61,6 +61,8 @@ struct Reduced {
 
 /// Which operand of a clamp gets the gradient where x equals a bound.
 enum class Tie : uint8_t { Both, X, Bound };
+/// It lies in a call's imm above the function, so that a relu and a clamp of one value stay two.
+inline constexpr int kTieShift = 8;
 
 class Trace {
  public:
@@ -94,7 +96,6 @@ class Trace {
 
   // What a derivative needs, and the graph does not show.
   std::vector<Reduced> reductions;
-  std::map<Id, Tie> ties;
   /// Values whose bits the body asked for, each with those bits.
   std::vector<std::pair<Id, Id>> reinterpreted;
 

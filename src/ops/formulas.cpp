@@ -48,8 +48,10 @@ Value bounded(Value x, Value min, Value max) {
 
 /// PyTorch's clamp passes the gradient on at a bound, and its relu and hardtanh do not.
 Value with_tie(Tie tie, Value y) {
-  Trace::current().ties[y.node()] = tie;
-  return y;
+  Node node = current_graph()[y.node()];
+  if (node.op != Op::Call) return y;
+  node.imm |= static_cast<uint64_t>(tie) << kTieShift;
+  return {current_graph().add(node), y.dtype(), y.strength()};
 }
 
 }  // namespace

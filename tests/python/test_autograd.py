@@ -89,6 +89,11 @@ def test_a_tie_goes_to_x_in_clamp_and_is_shared_in_max(torch_device):
     assert_same_gradients(lw.min, torch.minimum, a, b)
 
 
+def test_relu_clamp_and_max_of_one_value_keep_their_own_ties(torch_device):
+    both = lw.kernel(lambda x: lw.relu(x) + 2 * lw.clamp(x, 0) + 8 * lw.max(x, 0))
+    assert slopes(both, [-1.0, 0, 1], torch_device) == [0, 6, 11]
+
+
 def test_the_third_derivative_at_zero(torch_device):
     x = torch.zeros((), device=torch_device, requires_grad=True)
     y = lw.tanh(x)

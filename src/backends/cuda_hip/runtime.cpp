@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "core/lock.h"
 #include "core/text.h"
 
 namespace lanewise::cuda_hip {
@@ -27,15 +26,6 @@ class Gpu::Current {
   const Gpu& gpu_;
   int entered_;
 };
-
-struct Gpu::Compiled : Executable {
-  Source source;
-  Handle function = nullptr;
-};
-
-const Gpu::Compiled& Gpu::compiled(const Launch& launch) {
-  return *static_cast<const Compiled*>(launch.executable);
-}
 
 Gpu::Gpu(const Driver& driver, int index, uint32_t max_workgroups)
     : driver_(driver), max_workgroups_(max_workgroups), memory_(driver) {
@@ -88,32 +78,22 @@ void Gpu::synchronize(Stream stream) {
 }
 
 std::shared_ptr<const Executable> Gpu::compile(const Program& program) {
-  Source source = print(program, dialect());
-  {
-    const std::scoped_lock lock(setup_mutex());
-    const auto known = by_source_.find(source.text);
-    if (known != by_source_.end()) return known->second;
-  }
-  auto kernel = std::make_shared<Compiled>();
-  const std::string image = build(source.text);
-  const Current current(*this);
-  const RelaxedCapture relaxed(driver_);
-  Handle module = nullptr;
-  driver_.check(driver_.load_module(&module, image.data()), "loading a kernel");
-  driver_.check(driver_.find_function(&kernel->function, module, "run"), "loading a kernel");
-  kernel->chunk = source.chunk;
-  kernel->source = std::move(source);
-  const std::scoped_lock lock(setup_mutex());
-  return by_source_.try_emplace(kernel->source.text, kernel).first->second;
+  return kernels_.find_or_build(print(program, dialect()), [this](const std::string& source) {
+    const std::string image = build(source);
+    const Current current(*this);
+    const RelaxedCapture relaxed(driver_);
+    Handle module = nullptr;
+    Handle function = nullptr;
+    driver_.check(driver_.load_module(&module, image.data()), "loading a kernel");
+    driver_.check(driver_.find_function(&function, module, "run"), "loading a kernel");
+    return function;
+  });
 }
 
 void Gpu::submit(Stream stream, const Work& work) {
   const Current current(*this);
-  size_t table_words = 0;
-  for (const Launch& launch : work.launches) {
-    table_words += compiled(launch).source.inline_table ? 0 : launch.table.size();
-  }
-  if (table_words == 0 && work.scratch_bytes == 0) {
+  const CallLayout layout(work);
+  if (layout.bytes() == 0) {
     work.fill(0);
     return launch_all(work.launches, 0, stream.handle);
   }
@@ -121,19 +101,17 @@ void Gpu::submit(Stream stream, const Work& work) {
   const std::scoped_lock lock(mutex_);
   const RelaxedCapture relaxed(driver_);
   const Handle graph = capturing_graph(stream.handle);
-  const size_t scratch_bytes = (work.scratch_bytes + 15) / 16 * 16;
-  const size_t bytes = scratch_bytes + table_words * sizeof(uint64_t);
-  const Address scratch =
-      graph != nullptr ? memory_.for_graph(graph, bytes) : memory_.for_stream(stream.handle, bytes);
+  const Address scratch = graph != nullptr ? memory_.for_graph(graph, layout.bytes())
+                                           : memory_.for_stream(stream.handle, layout.bytes());
   work.fill(scratch);
-  if (table_words > 0) {
-    auto next = memory_.stage(table_words).begin();
+  if (const size_t words = layout.table_bytes / sizeof(uint64_t); words > 0) {
+    auto next = memory_.stage(words).begin();
     for (const Launch& launch : work.launches) {
-      if (!compiled(launch).source.inline_table) next = std::ranges::copy(launch.table, next).out;
+      if (uploaded_bytes(launch) > 0) next = std::ranges::copy(launch.table, next).out;
     }
-    memory_.upload(scratch + scratch_bytes, table_words, stream.handle, graph != nullptr);
+    memory_.upload(scratch + layout.tables_at, words, stream.handle, graph != nullptr);
   }
-  launch_all(work.launches, scratch + scratch_bytes, stream.handle);
+  launch_all(work.launches, scratch + layout.tables_at, stream.handle);
 }
 
 size_t Gpu::scratch_bytes() {
@@ -152,15 +130,16 @@ Handle Gpu::capturing_graph(Handle stream) const {
 // The tables that are not inline lie one after another at `tables`.
 void Gpu::launch_all(std::span<const Launch> launches, Address tables, Handle stream) const {
   for (const Launch& launch : launches) {
-    const Compiled& kernel = compiled(launch);
+    const Source& source = source_of(launch);
+    const Handle function = KernelCache<Handle>::code_of(launch);
     const std::array<uint64_t, 2> remote{tables, launch.rows};
-    tables += kernel.source.inline_table ? 0 : launch.table.size_bytes();
-    const uint64_t* table = kernel.source.inline_table ? launch.table.data() : remote.data();
-    const uint32_t workgroups = kernel.source.workgroups(launch.chunks);
+    tables += uploaded_bytes(launch);
+    const uint64_t* table = source.inline_table ? launch.table.data() : remote.data();
+    const uint32_t workgroups = source.workgroups(launch.chunks);
     for (uint32_t first = 0; first < workgroups; first += max_workgroups_) {
       std::array<void*, 2> arguments{const_cast<uint64_t*>(table), &first};
-      driver_.check(driver_.launch(kernel.function, std::min(workgroups - first, max_workgroups_),
-                                   1, 1, kThreads, 1, 1, 0, stream, arguments.data(), nullptr),
+      driver_.check(driver_.launch(function, std::min(workgroups - first, max_workgroups_), 1, 1,
+                                   kThreads, 1, 1, 0, stream, arguments.data(), nullptr),
                     "launching a kernel");
     }
   }

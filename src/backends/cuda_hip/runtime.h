@@ -1,9 +1,9 @@
 // A GPU with CUDA's kind of streams, modules and graphs.
 #pragma once
 
-#include <map>
 #include <mutex>
 
+#include "backends/compiled.h"
 #include "backends/cuda_hip/api.h"
 #include "backends/cuda_hip/memory.h"
 #include "codegen/dialect.h"
@@ -43,16 +43,14 @@ class Gpu : public Runtime {
 
  private:
   class Current;
-  struct Compiled;
 
-  static const Compiled& compiled(const Launch& launch);
   Handle capturing_graph(Handle stream) const;
   void launch_all(std::span<const Launch> launches, Address tables, Handle stream) const;
 
   const Driver& driver_;
   int device_ = 0;
   uint32_t max_workgroups_;
-  std::map<std::string_view, std::shared_ptr<const Compiled>> by_source_;
+  KernelCache<Handle> kernels_;
   std::mutex mutex_;
   CallMemory memory_;
 };
