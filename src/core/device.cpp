@@ -1,5 +1,7 @@
 #include "lanewise/device.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -29,6 +31,16 @@ std::atomic<Runtime*>& entry_of(Device device) {
   static std::array<std::array<std::atomic<Runtime*>, kMaxDevices>, kMaxBackends> opened;
   return opened.at(device.backend)[device.index];
 }
+
+// A forked child has none of a driver's threads, and would wait for them for ever.
+std::array<bool, kMaxBackends> is_inherited{};
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  for (size_t backend = 1; backend < kMaxBackends; ++backend) {
+    for (int index = 0; index < kMaxDevices; ++index) {
+      if (entry_of(device_of(backend, index)).exchange(nullptr)) is_inherited[backend] = true;
+    }
+  }
+});
 
 /// One that fails to open does not hide the next.
 std::string describe(Device device) {
@@ -85,6 +97,10 @@ Runtime& runtime(Device device) {
   const std::scoped_lock lock(setup_mutex());
   if (entry.load() == nullptr) {
     const Backend& backend = *backends()[device.backend];
+    if (is_inherited[device.backend]) {
+      throw DeviceError(text(device, ": its driver was opened before this process was forked; ",
+                             "start the process with spawn instead"));
+    }
     if (device.index >= backend.count()) {
       throw ValueError(text("device is '", device, "', but must be one of ", join(devices())));
     }

@@ -45,6 +45,29 @@ def test_both_sides_of_a_fork_go_on(start):
     assert python("-c", start + FORK).split() == ["2048.0", "2048.0", "0", "2048.0"]
 
 
+FORK_WITH_A_DEVICE = """
+import os, signal, sys
+import lanewise as lw
+
+x = lw.asarray([-2.0], device=sys.argv[1])
+lw.abs_(x).item()
+if os.fork() == 0:
+    signal.alarm(100)
+    try:
+        lw.abs(x).item()
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+print(os.wait()[1], lw.abs(x).item())
+"""
+
+
+def test_a_forked_child_is_refused_its_parents_device(device):
+    *refusal, parent = python("-c", FORK_WITH_A_DEVICE, device).splitlines()
+    assert parent == "0 2.0"
+    assert ("before this process was forked" in "".join(refusal)) == (device != "cpu")
+
+
 def test_threads_call_at_once(device):
     def work(seed):
         values = np.random.default_rng(seed).normal(size=60_000 + seed).astype(np.float32)
