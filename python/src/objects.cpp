@@ -54,6 +54,10 @@ Tensor from_numpy(nb::handle array) {
   const nb::object dtype = array.attr("dtype");
   const nb::object name = dtype_name(dtype);
   if (name.is_none()) throw TypeError(text("has the unsupported dtype ", nb::str(dtype).c_str()));
+  const bool is_subclass = PyType_HasFeature(Py_TYPE(array.ptr()), Py_TPFLAGS_HEAPTYPE) != 0;
+  if (is_subclass && nb::hasattr(array, "_mask")) {
+    throw TypeError("is a masked array, whose mask would be lost; filled() gives its values");
+  }
   const nb::object capsule = array.attr("__array_struct__");
   const auto& found = *static_cast<ArrayStruct*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
   const Shape shape(found.shape, found.shape + found.rank);

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/shape.h"
 #include "core/text.h"
 #include "module.h"
 #include "naming.h"
@@ -27,6 +28,13 @@ nb::object to_numpy(const Tensor& tensor) {
   const Tensor host = moved(tensor, Device());
   return interop().attr("numpy_view")(host, reinterpret_cast<uintptr_t>(host.data()),
                                       host.writable());
+}
+
+nb::object to_number(const Tensor& tensor) {
+  if (count_of(tensor.shape()) != 1) {
+    throw ValueError(text("a tensor of shape ", tensor.shape(), " is not one number"));
+  }
+  return to_numpy(tensor).attr("item")();
 }
 
 nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/, nb::handle max_version,
@@ -67,6 +75,23 @@ void bind_tensor(nb::module_& module) {
       .def("as_strided", &Tensor::as_strided, "shape"_a, "strides"_a, "offset"_a = 0,
            "Another view of the same memory. Strides and offset count elements.")
       .def("numpy", to_numpy, "A view on the CPU, and a copy from any other device.")
+      .def("item", to_number, "The value of a one-element tensor. It waits for the device.")
+      .def("__bool__", [](const Tensor& tensor) { return nb::bool_(to_number(tensor)); })
+      .def("__int__", [](const Tensor& tensor) { return nb::int_(to_number(tensor)); })
+      .def("__float__", [](const Tensor& tensor) { return nb::float_(to_number(tensor)); })
+      .def(
+          "__eq__",
+          [](const Tensor&, nb::handle other) {
+            if (other.is_none() || !to_scalar(other)) return nb::not_implemented();
+            // Python's own answer would be False.
+            throw TypeError("a lanewise.Tensor has no operators; compare its item() or numpy()");
+          },
+          "other"_a.none())
+      .def("__reduce__",
+           [](const Tensor& tensor) {
+             return nb::make_tuple(nb::module_::import_("lanewise").attr("asarray"),
+                                   nb::make_tuple(to_numpy(tensor), nb::none(), tensor.device()));
+           })
       .def(
           "__array__",
           [](const Tensor& tensor, nb::handle dtype, nb::handle copy) {

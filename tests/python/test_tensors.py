@@ -1,6 +1,8 @@
 """lw.Tensor, and other libraries' tensors, odd ones included."""
 
+import copy
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -28,6 +30,25 @@ def test_a_tensor_keeps_its_values_and_layout(device, dtype):
 def test_plain_data_takes_pytorchs_dtypes(data, dtype, expected):
     tensor = lw.asarray(data, dtype)
     assert (tensor.dtype, tensor.numpy().tolist()) == (expected, data)
+
+
+def test_a_tensor_of_one_element_is_its_number(device):
+    flag, total = (lw.asarray(x, device=device) for x in ([0.0], 2.5))
+    assert (bool(flag), bool(total), int(total), float(total)) == (False, True, 2, 2.5)
+    assert lw.asarray([2**53 + 1], device=device).item() == 2**53 + 1
+    assert flag in {total, flag} and flag != total
+    with pytest.raises(TypeError, match="has no operators"):
+        assert flag == 0
+    with pytest.raises(ValueError, match=r"shape \(2,\) is not one number"):
+        bool(lw.asarray([0, 0], device=device))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_tensor_can_be_copied(device, duplicate):
+    tensor = lw.asarray([-1, 2], "bfloat16", device)
+    twin = duplicate(tensor)
+    lw.relu_(tensor)
+    assert (twin.dtype, twin.device, twin.numpy().tolist()) == ("bfloat16", device, [-1, 2])
 
 
 def test_a_view_stays_within_its_memory(device):
@@ -94,6 +115,7 @@ def test_a_result_is_of_the_first_tensors_library(make, kind):
 ODD = {
     "byte-swapped": (lambda: np.ones(2, ">f4"), "has the unsupported dtype >f4"),
     "object": (lambda: np.ones(2, object), "has the unsupported dtype object"),
+    "masked": (lambda: np.ma.array([1.0, 2], mask=[0, 1]), "is a masked array"),
     "field": (lambda: np.zeros(2, "f4,u1")["f0"], "has strides that are not whole"),
     "deep": (lambda: torch.ones([1] * 33), "has 33 dimensions"),
     "meta": (lambda: torch.ones(2, device="meta"), "is on the meta device"),
