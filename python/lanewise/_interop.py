@@ -90,6 +90,24 @@ def has_tangent(x: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
+def tracer_keys() -> tuple[int, list[int]]:
+    """The address of PyTorch's test for a thread's dispatch key, or zero, and a tracer's keys."""
+    import ctypes
+
+    native = sys.modules["torch"]._C
+    symbol = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
+    test = getattr(ctypes.CDLL(native.__file__), symbol, 0)
+    keys = [int(native._dispatch_key_parse(name)) for name in ("Tracer", "Python", "PreDispatch")]
+    return ctypes.cast(test, ctypes.c_void_p).value or 0, keys
+
+
+def active_tracer() -> str | None:
+    if sys.modules["torch"].jit.is_tracing():
+        return "torch.jit.trace"
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return "make_fx" if proxies is not None and proxies.get_proxy_mode() is not None else None
+
+
 def xpu_queue(index: int) -> int:
     """The address of PyTorch's current sycl::queue, or zero if it has none."""
     torch = sys.modules.get("torch")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable
@@ -57,6 +59,20 @@ class Function(_core.VectorCallable):
         self.__module__ = "lanewise"
         self.__doc__ = self._native.__doc__
         self._key = register(self)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """From the first line of the native function's help."""
+        header = self._native.__doc__.partition("\n")[0]
+        found: Any = ast.parse(f"def {header}: ...").body[0]
+        args, make = found.args, inspect.Parameter
+        defaults = [make.empty] * (len(args.args) - len(args.defaults))
+        defaults += map(ast.literal_eval, args.defaults + args.kw_defaults)
+        kinds = [make.POSITIONAL_OR_KEYWORD] * len(args.args) + [make.KEYWORD_ONLY] * len(
+            args.kwonlyargs
+        )
+        rows = zip(args.args + args.kwonlyargs, kinds, defaults, strict=True)
+        return inspect.Signature([make(x.arg, kind, default=value) for x, kind, value in rows])
 
     def __repr__(self) -> str:
         return f"<function lanewise.{self.__name__}>"

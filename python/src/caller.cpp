@@ -1,9 +1,11 @@
 #include "caller.h"
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "core/shape.h"
 #include "emit.h"
@@ -47,6 +49,25 @@ bool is_fake(nb::handle object) {
          interop().attr("is_fake")(object).is(Py_True);
 }
 
+/// A trace of real tensors would hold a result's allocation, but not the launch that fills it.
+/// Python is asked only while this thread has one of the dispatch keys that tracers set.
+void refuse_tracers() {
+  using IsSet = bool (*)(uint16_t);
+  static IsSet is_set = nullptr;
+  static std::optional<std::array<uint16_t, 3>> keys;
+  if (!keys) {
+    const nb::object found = interop().attr("tracer_keys")();
+    is_set = std::bit_cast<IsSet>(nb::cast<uintptr_t>(found[0]));
+    keys = nb::cast<std::array<uint16_t, 3>>(found[1]);
+  }
+  if (is_set == nullptr || std::ranges::any_of(*keys, is_set)) {
+    const nb::object tracer = interop().attr("active_tracer")();
+    if (tracer.is_none()) return;
+    throw TypeError("is being traced by " + nb::cast<std::string>(tracer) +
+                    ", which cannot see a launch; use torch.compile or torch.export");
+  }
+}
+
 /// Each keyword and each layer of Python is a good part of a small call's time.
 nb::object torch_empty(const View& wanted, nb::handle model, const View& of_model) {
   static const nb::handle empty_like = nb::getattr(torch(), "empty_like").release();
@@ -67,6 +88,7 @@ View Caller::other_view(nb::handle object) {
   if (object.is_none()) return {};
   View view;
   if (const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()))) {
+    if (is_torch(object)) refuse_tracers();
     exchange_type_ = Py_TYPE(object.ptr());
     exchange_ = exchange;
     if (!reader_.read(reader_.impl_of(object.ptr()), view)) {

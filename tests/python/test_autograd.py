@@ -1,6 +1,7 @@
 """Gradients of the built-ins, against PyTorch's autograd and finite differences."""
 
 import copy
+import inspect
 import math
 import pickle
 
@@ -10,7 +11,9 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import lanewise as lw
 from gradients import assert_same_gradients, leaf
@@ -278,6 +281,32 @@ def test_without_grad_mode_a_parameter_is_plain_memory(torch_device, mode):
         assert not lw.relu(x).requires_grad
         assert lw.relu(x, out=x) is x
     assert x.tolist() == [0, 2]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize(
+    ("tracer", "trace"),
+    [
+        ("torch.jit.trace", lambda f, x: torch.jit.trace(f, x)),
+        ("make_fx", lambda f, x: make_fx(f)(x)),
+        ("make_fx", lambda f, x: make_fx(f, pre_dispatch=True)(x)),
+    ],
+)
+def test_a_trace_that_would_miss_the_launch_is_refused(torch_device, tracer, trace, requires_grad):
+    if tracer == "torch.jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch no longer has it")
+    x = torch.tensor([-1.0, 2], device=torch_device, requires_grad=requires_grad)
+    for call in lambda x: lw.gelu(x), lambda x: lw.relu_([x * 1])[0], lambda x: lw.norm(x):
+        with pytest.raises(TypeError, match=f"is being traced by {tracer}"):
+            trace(call, x)
+    with FlopCounterMode(display=False):  # a mode that records no graph
+        assert lw.relu(x).tolist() == [0, 2]
+
+
+def test_a_function_has_a_signature():
+    assert str(inspect.signature(lw.clamp)) == "(x, min=None, max=None, *, out=None)"
+    assert str(inspect.signature(lw.hardtanh_)) == "(x, min_val=-1, max_val=1)"
 
 
 def test_a_module_that_holds_a_function_can_be_copied():
