@@ -18,8 +18,11 @@ inline void expect_state(std::initializer_list<Value> states) {
   }
 }
 
+/// A schedule that ends at zero may miss it by a rounding error, as PyTorch's LinearLR does.
 inline void require_not_negative(std::initializer_list<Value> numbers) {
-  for (const Value& number : numbers) require_not_negative(number);
+  for (const Value& x : numbers) {
+    require((x > -1e-14) & isfinite(x), x, "must be finite and not negative");
+  }
 }
 
 inline void require_decay_rates(std::initializer_list<Value> rates) {

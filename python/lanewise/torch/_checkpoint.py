@@ -30,6 +30,7 @@ def _check_tensor(where: str, value: Any, param: torch.Tensor, dtype: torch.dtyp
         )
     is_real = value.is_floating_point() and value.itemsize >= 2
     is_float = value.is_complex() if param.is_complex() else is_real
+    is_float |= value.dtype == param.dtype  # Adagrad has state for a frozen integer too
     if not (is_float if dtype is None else value.dtype == dtype):
         need = dtype or f"a float that suits its {param.dtype} parameter"
         raise ValueError(f"{where} has dtype {value.dtype}, but must be {need}")

@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from lanewise import _core
 from lanewise._kernel import Kernel
 from lanewise.torch._optimizer import FusedOptimizer, Group, number
+from lanewise.torch._signature import parameters_of
 
 
 class _RuleKernel(_core.Kernel):
@@ -81,6 +82,8 @@ class KernelOptimizer(FusedOptimizer):
         parameters = inspect.signature(kernel).parameters
         cls._defaults = {key: parameters[key].default for key in others}
         cls._rule = _RuleKernel(kernel, states, others)._rule(len(states))
+        if inspect.unwrap(cls.__init__) is KernelOptimizer.__init__:
+            cls._declare(parameters_of(KernelOptimizer.__init__) + [parameters[k] for k in others])
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         """Hyperparameters go by name, or in the kernel's order."""

@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
 )
 
 from lanewise import _core
-from lanewise.torch import _checkpoint, _state
+from lanewise.torch import _checkpoint, _signature, _state
 from lanewise.torch._clip import clip_grads_with_norm_, get_total_norm
 from lanewise.torch._sharding import Shards, is_distributed, local, placed_like, whole
 from lanewise.torch._support import as_real, warn_of_fallback, why_unsupported
@@ -27,6 +27,9 @@ from lanewise.torch._unscale import unscale_gradients
 
 Group = dict[str, Any]
 Gradients = dict[torch.Tensor, torch.Tensor]
+
+# Not all of PyTorch's classes have these three, but all of ours take them.
+_FLAGS = {"foreach": None, "fused": None, "capturable": False}
 
 
 def number(value: float | torch.Tensor) -> float | torch.Tensor:
@@ -96,13 +99,33 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.rounding, self.seed = rounding or "nearest_even", operator.index(seed)
         self.master_weights = bool(master_weights)
 
-        # Not all of PyTorch's classes have these three, but all of ours take them.
         fused, own = kwargs.get("fused"), inspect.signature(super().__init__).parameters
-        for flag in {"foreach", "fused", "capturable"} - own.keys():
+        for flag in _FLAGS.keys() - own.keys():
             kwargs.pop(flag, None)
         super().__init__(params, *args, **kwargs)
         if fused:
             self._step_supports_amp_scaling = True
+
+    @classmethod
+    def _declare(cls, own: list[inspect.Parameter]) -> None:
+        """The constructor's signature: the class's own parameters, then what all classes take."""
+        flags = [
+            inspect.Parameter(
+                key, inspect.Parameter.KEYWORD_ONLY, default=x, annotation=bool | None
+            )
+            for key, x in _FLAGS.items()
+        ]
+        _signature.declare(cls, own + flags + _signature.parameters_of(FusedOptimizer.__init__))
+
+    def add_param_group(self, param_group: Group) -> None:
+        """As PyTorch's, which would keep one of our options in a group and never read it."""
+        for key in FusedOptimizer._options if isinstance(param_group, dict) else ():
+            if key in param_group:
+                raise ValueError(
+                    f"{type(self).__name__}: group {len(self.param_groups)} has {key}, which is "
+                    "an option of the whole optimizer; pass it to the constructor"
+                )
+        super().add_param_group(param_group)
 
     def _hyperparameters(self, group: Group) -> list[Any]:
         """The rule's scalars after its state."""
@@ -174,6 +197,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._step()
         return loss
 
+    def state_dict(self) -> dict[str, Any]:
+        """As PyTorch's."""
+        for param in self._parameters() if self.master_weights else ():
+            _state.drop_stale_master(self.state.get(param, {}), param)
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As PyTorch's, but state keeps its dtype, and state that does not fit is refused."""
         with _checkpoint.exact_state(self):
@@ -244,6 +273,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._step_with_pytorch(reason)
             return
 
+        self._refuse_repeats(grads)
         for group in self.param_groups:
             self._make_state(group, [param for param in group["params"] if param in grads])
         devices = list(dict.fromkeys(param.device for param in params))
@@ -256,6 +286,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             if not any(param.is_complex() or is_distributed(param) for param in params):
                 self._plain_stepper = stepper
         torch.autograd.graph.increment_version(list(filter(is_distributed, params)))
+
+    def _refuse_repeats(self, grads: Gradients) -> None:
+        first: dict[torch.Tensor, int] = {}
+        for place, param in enumerate(self._parameters()):
+            if first.setdefault(param, place) != place and param in grads:
+                raise ValueError(
+                    f"{type(self).__name__}: params[{place}] is params[{first[param]}] again; "
+                    "list a tied weight once, as model.parameters() does"
+                )
 
     def _step_across(self, devices: list[torch.device], grads: Gradients) -> None:
         """The devices share one norm and one decision. The clip factor rides in the scale."""
@@ -321,6 +360,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         tensors = [key for key in self._rule.tensor_states if key in keys]
         for param in params if any(keys) else ():
             state = self.state[param]
+            for key in [key for key in scalars + tensors if state.get(key, 0) is None]:
+                del state[key]  # which is how PyTorch's SGD reads it
             initial = self._initial_state(group, state)
             for key in scalars:
                 value = state[key] if key in state else float(initial.get(key, 0))

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from lanewise import _core
 from lanewise.torch._optimizer import FusedOptimizer, Group, number
+from lanewise.torch._signature import parameters_of
 
 _RULES = _core.built_in_rules()
 
@@ -42,6 +43,8 @@ class _BuiltIn(FusedOptimizer):
             for name, default in defaults.items():
                 key, place = _PAIRED.get(name, (name, None))
                 cls._sources.append((key, place, bool if isinstance(default, bool) else number))
+            pytorchs = [base for base in cls.__bases__ if not issubclass(base, FusedOptimizer)]
+            cls._declare(parameters_of((pytorchs or [cls])[0].__init__))  # type: ignore[misc]
 
     def _hyperparameters(self, group: Group) -> list[Any]:
         return [
@@ -74,6 +77,8 @@ class SGD(_BuiltIn, torch.optim.SGD, rule="sgd"):
         return "momentum_buffer", "momentum_started" if _is_set(group["dampening"]) else None
 
     def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        if "momentum_buffer" not in state:  # the flag goes with a buffer that the user has dropped
+            state.pop("momentum_started", None)
         return {"momentum_started": "momentum_buffer" in state}
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,7 +88,7 @@ class SGD(_BuiltIn, torch.optim.SGD, rule="sgd"):
             if "momentum_started" in state:
                 state = saved["state"][name] = dict(state)
                 if not state.pop("momentum_started"):
-                    del state["momentum_buffer"]
+                    state.pop("momentum_buffer", None)
         return saved
 
 

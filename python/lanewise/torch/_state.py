@@ -64,3 +64,10 @@ def add_master(state: dict[str, Any], param: torch.Tensor) -> None:
         state[key] = param.detach().to(dtype)
     elif key is not None and key not in state:
         state[key] = torch.zeros_like(param, dtype=dtype)
+
+
+def drop_stale_master(state: dict[str, Any], param: torch.Tensor) -> None:
+    """One from before a change of the parameter's dtype, which no checkpoint may hold."""
+    for dtype, (key, _) in MASTERS.items():
+        if dtype != param.dtype:
+            state.pop(key, None)
