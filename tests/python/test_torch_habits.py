@@ -10,7 +10,13 @@ import lanewise as lw
 import lanewise.torch as lt
 from torch_support import ALL, PYTORCHS, parameters, through_a_file, train
 
-OPTIONS = ["max_grad_norm", "state_dtype", "rounding", "seed", "master_weights"]
+OPTIONS = {
+    "max_grad_norm": 1,
+    "state_dtype": "float64",
+    "rounding": "stochastic",
+    "seed": 1,
+    "master_weights": True,
+}
 
 
 def defaults_of(cls):
@@ -25,7 +31,7 @@ def small(dtype=torch.float32):
 def test_a_signature_names_every_argument(name):
     cls = getattr(lt, name)
     found = defaults_of(cls)
-    assert list(found)[-5:] == OPTIONS
+    assert list(found)[-5:] == list(OPTIONS)
     assert found.keys() >= {"foreach", "fused", "capturable", *ALL[name]}
     assert typing.get_type_hints(cls.__init__).keys() >= {"lr", "max_grad_norm"}
     if name in PYTORCHS:
@@ -73,10 +79,12 @@ def test_a_dropped_momentum_buffer_starts_again(drop, dampening):
 
 
 @pytest.mark.parametrize("option", OPTIONS)
-def test_an_option_in_a_group_is_refused(option):
+def test_a_group_may_repeat_an_option_but_not_change_it(option):
     first, second = small()
+    given = {option: OPTIONS[option]}
+    lt.AdamW([{"params": first, **given}], **given)
     with pytest.raises(ValueError, match=f"AdamW: group 1 has {option}, which is an option of"):
-        lt.AdamW([{"params": first}, {"params": second, option: 1}])
+        lt.AdamW([{"params": first}, {"params": second, **given}])
 
 
 @pytest.mark.filterwarnings("ignore:.*duplicate parameters")
@@ -104,3 +112,33 @@ def test_adagrad_loads_the_state_of_a_frozen_integer(saver):
     optimizer = lt.Adagrad(params)
     optimizer.load_state_dict(saver.Adagrad(params, initial_accumulator_value=2).state_dict())
     assert optimizer.state[params[0]]["sum"].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_a_users_code_before_the_step_sees_unscaled_finite_gradients(torch_device, by_hook):
+    param, seen = torch.ones((), device=torch_device, requires_grad=True), []
+
+    class Watching(lt.SGD):
+        def step(self):
+            seen.append(param.grad.item())
+            super().step()
+
+    optimizer = (lt.SGD if by_hook else Watching)([param], 0.25)
+    if by_hook:
+        optimizer.register_step_pre_hook(lambda *_: seen.append(param.grad.item()))
+    scaler, skipped = lt.GradScaler(torch.device(torch_device).type, 64.0), []
+    for slope in 1, torch.inf, 2:
+        optimizer.zero_grad()
+        scaler.scale(param * slope).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        skipped.append(optimizer.step_skipped.item())
+    assert (seen, skipped, param.item(), scaler.get_scale()) == ([1, 2], [0, 1, 0], 0.25, 32)
+
+
+def test_the_norm_may_first_be_read_in_inference_mode():
+    optimizer = lt.SGD(small())
+    with torch.inference_mode():
+        assert optimizer.grad_norm.isnan()
+    optimizer.step()
+    assert optimizer.grad_norm == 0

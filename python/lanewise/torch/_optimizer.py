@@ -44,6 +44,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     #: The rule's state in its order, and that of it which a checkpoint may lack.
     _state_names: ClassVar[tuple[str, ...]]
     _optional_state: ClassVar[tuple[str, ...]] = ()
+    _overrides_step: ClassVar[bool] = False
     # Kept out of param_groups, where a distributed checkpoint would insist on them.
     _options: ClassVar[tuple[str, ...]] = (
         "max_grad_norm",
@@ -106,6 +107,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         if fused:
             self._step_supports_amp_scaling = True
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._overrides_step = inspect.unwrap(cls.step) is not inspect.unwrap(FusedOptimizer.step)
+
     @classmethod
     def _declare(cls, own: list[inspect.Parameter]) -> None:
         """The constructor's signature: the class's own parameters, then what all classes take."""
@@ -119,10 +124,15 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """As PyTorch's, which would keep one of our options in a group and never read it."""
+        name = type(self).__name__
         for key in FusedOptimizer._options if isinstance(param_group, dict) else ():
-            if key in param_group:
+            value = param_group.get(key)
+            if key == "state_dtype":
+                value = _state.parse_state_dtype(name, value)
+            # ZeroRedundancyOptimizer repeats the constructor's arguments in each group.
+            if value is not None and value != getattr(self, key):
                 raise ValueError(
-                    f"{type(self).__name__}: group {len(self.param_groups)} has {key}, which is "
+                    f"{name}: group {len(self.param_groups)} has {key}, which is "
                     "an option of the whole optimizer; pass it to the constructor"
                 )
         super().add_param_group(param_group)
@@ -221,10 +231,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         dtype = torch.float64 if is_wide else torch.float32
         known = self._outcome
         if known is None or (known[0].device, known[0].dtype) != (device, dtype):
-            known = self._outcome = (
-                torch.full((), math.nan, dtype=dtype, device=device),
-                torch.zeros((), dtype=torch.float32, device=device),
-            )
+            with torch.inference_mode(False):  # a logger may be the first to ask
+                known = self._outcome = (
+                    torch.full((), math.nan, dtype=dtype, device=device),
+                    torch.zeros((), dtype=torch.float32, device=device),
+                )
         return known
 
     def _run(

@@ -32,6 +32,8 @@ class GradScaler(grad_scaler.GradScaler):
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self._enabled or not isinstance(optimizer, FusedOptimizer):
             return super().step(optimizer, *args, **kwargs)
+        if optimizer._overrides_step or optimizer._optimizer_step_pre_hooks:
+            return self._step_unfused(optimizer, *args, **kwargs)
         if "closure" in kwargs:
             raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
         scale, _ = self._check_scale_growth_tracker("step")
@@ -53,6 +55,15 @@ class GradScaler(grad_scaler.GradScaler):
             raise AssertionError("No inf checks were recorded for this optimizer.")
         state["found_inf_per_device"] = {scale.device: optimizer.step_skipped}
         state["stage"] = OptState.STEPPED
+        return result
+
+    def _step_unfused(self, optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+        """The user's code runs first. As in PyTorch, it sees only unscaled and finite gradients."""
+        optimizer.grad_norm.fill_(torch.nan)
+        skipped = optimizer.step_skipped.zero_()
+        result = super().step(optimizer, *args, **kwargs)
+        for flag in self._found_inf_per_device(optimizer).values():
+            skipped.masked_fill_(flag.to(skipped.device).reshape(()) != 0, 1)
         return result
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
