@@ -37,6 +37,7 @@ target_link_libraries(lanewise PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # The interpreter's plain loops are left to the vectorizer.
 file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/interpreter.cpp src/verify/*.cpp)
 set_source_files_properties(${vectorized} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+set_property(SOURCE src/backends/cpu/primitives.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-trapping-math)
 # GCC interleaves the long chains of several vectors only when asked.
 set_source_files_properties(src/backends/cpu/functions.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")

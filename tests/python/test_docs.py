@@ -82,7 +82,7 @@ def test_cpp_examples(tmp_path):
     options = ["-std=c++20", f"-I{ROOT}/include", f"-L{build}", f"-Wl,-rpath,{build}"]
     command = ["c++", "-xc++", "-", *options, "-llanewise", "-o", tmp_path / "examples"]
     subprocess.run(command, input=source.encode(), check=True)
-    subprocess.run(tmp_path / "examples", check=True)
+    subprocess.run(tmp_path / "examples", check=True, stdout=subprocess.DEVNULL)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

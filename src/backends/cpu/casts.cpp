@@ -102,7 +102,10 @@ HWY_AFTER_NAMESPACE();
 namespace lanewise::cpu {
 
 StepFunction cast_step(Target target, const CastSpec& spec) {
-  return LANEWISE_ON_TARGET(target, find_cast)(spec);
+  const StepFunction common = LANEWISE_ON_TARGET(target, find_cast)(spec);
+  const bool truncates = is_float(spec.from) && !is_narrow(spec.from) && is_integer(spec.to) &&
+                         spec.rounding == Rounding::TowardZero;
+  return common == nullptr && truncates ? truncation_step(target, spec.from, spec.to) : common;
 }
 
 }  // namespace lanewise::cpu

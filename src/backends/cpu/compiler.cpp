@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 
+#include "backends/cpu/detours.h"
 #include "backends/cpu/fuse.h"
 #include "codegen/lower.h"
 #include "core/text.h"
@@ -18,7 +19,7 @@ StepFunction named_step(Target target, const Graph& graph, const Node& node) {
 }
 
 Graph lower_for(Target target, const Graph& graph) {
-  return lower(graph, [&](const Graph& lowered, const Node& node) {
+  return lower(with_detours(graph), [&](const Graph& lowered, const Node& node) {
     if (node.op == Op::Cast && is_plain(cast_spec(lowered, node))) return true;
     // The head and the tail work on single values, and know only primitives.
     const auto in_steps = [&](Id in) {

@@ -23,6 +23,19 @@ struct IntegerDivision {
   }
 };
 
+/// The cast toward zero, from a float to an integer type.
+template <class To>
+struct Truncation {
+  template <class From>
+  static To apply(From x) {
+    using Limits = std::numeric_limits<To>;
+    constexpr auto kLowest = static_cast<From>(Limits::min());
+    constexpr From kPast = 2 * static_cast<From>(To{1} << (Limits::digits - 1));
+    const auto whole = static_cast<To>(x < kPast ? std::max(x, kLowest) : 0);
+    return x >= kPast ? Limits::max() : whole;
+  }
+};
+
 template <class Lanes, class Out, class... In>
 constexpr StepFunction best_step() {
   if constexpr (kHasSimd && sizeof(Out) == 4 && ((sizeof(In) == 4) && ...)) {
@@ -174,6 +187,16 @@ StepFunction find_primitive(Op op, DType from, DType to) {
   });
 }
 
+StepFunction find_truncation(DType from, DType to) {
+  const auto step = [&]<class To>(To) HWY_ATTR -> StepFunction {
+    return from == DType::Float32 ? plain_step<Truncation<To>, To, float>
+                                  : plain_step<Truncation<To>, To, double>;
+  };
+  return with_size(size_of(to), [&]<class Word>(Word) HWY_ATTR {
+    return is_signed(to) ? step(std::make_signed_t<Word>{}) : step(Word{});
+  });
+}
+
 StepFunction find_resize(int from_bytes, int to_bytes) {
   return with_size(from_bytes, [&]<class From>(From) HWY_ATTR {
     return with_size(to_bytes, []<class To>(To) HWY_ATTR -> StepFunction {
@@ -201,6 +224,10 @@ namespace lanewise::cpu {
 
 StepFunction primitive_step(Target target, Op op, DType from, DType to) {
   return LANEWISE_ON_TARGET(target, find_primitive)(op, from, to);
+}
+
+StepFunction truncation_step(Target target, DType from, DType to) {
+  return LANEWISE_ON_TARGET(target, find_truncation)(from, to);
 }
 
 StepFunction resize_step(Target target, int from_bytes, int to_bytes) {

@@ -69,6 +69,8 @@ StepFunction primitive_step(Target target, Op op, DType from, DType to);
 std::vector<Fusion> fusions(Target target);
 /// Copies elements, zero-extending or truncating each to another size.
 StepFunction resize_step(Target target, int from_bytes, int to_bytes);
+/// From float32 or float64 to any integer type.
+StepFunction truncation_step(Target target, DType from, DType to);
 Fold fold_for(Target target, Op op, DType type);
 /// These two give null for what must be expanded into primitives.
 StepFunction function_step(Target target, const Node& call);

@@ -1,0 +1,81 @@
+#include "backends/cpu/detours.h"
+
+#include <limits>
+
+#include "codegen/lower.h"
+#include "graph/traced.h"
+#include "math/format.h"
+
+namespace lanewise::cpu {
+namespace {
+
+using traced::Traced;
+using Word = Traced<uint64_t>;
+
+/// Drops low bits, and sets the next one if any was set. Rounding that again, by two bits or more,
+/// is the same as rounding once.
+Word rounded_to_odd(Word bits, int dropped) {
+  const uint64_t low = (uint64_t{1} << dropped) - 1;
+  return (bits | ((bits & low) + low)) & ~low;
+}
+
+/// A float32 that any narrower float takes for `x`. It keeps 14 bits, so that it is exact even
+/// among bfloat16's subnormals.
+Id odd_float32(Graph& graph, Id x) {
+  const DType type = graph[x].type;
+  if (is_integer(type) && size_of(type) == 8) {
+    constexpr uint64_t kExact = uint64_t{1} << 52;
+    const Word bits = Word::of(x);
+    const auto is_exact = (is_signed(type) ? bits + kExact : bits) < 2 * kExact;
+    x = graph.add(Op::Bitcast, type, select(is_exact, bits, rounded_to_odd(bits, 11)).id);
+  }
+  const Word wide = Word::of(graph.add(Op::Convert, DType::Float64, x));
+  return traced::convert<float>(traced::bit_cast<double>(rounded_to_odd(wide, 39))).id;
+}
+
+template <class T>
+Id whole_number(Id node, Rounding rounding) {
+  constexpr T kAllWhole = 1 / std::numeric_limits<T>::epsilon();
+  const auto x = Traced<T>::of(node);
+  const Traced<T> rounder = select(x < 0, Traced<T>(-kAllWhole), Traced<T>(kAllWhole));
+  const Traced<T> nearest = select(abs(x) < kAllWhole, (x + rounder) - rounder, x);
+  if (rounding == Rounding::Up) return select(nearest < x, nearest + 1, nearest).id;
+  if (rounding == Rounding::Down) return select(nearest > x, nearest - 1, nearest).id;
+  return nearest.id;
+}
+
+Node detour(Graph& graph, Node cast) {
+  const auto [from, to, rounding, saturate] = cast_spec(graph, cast);
+  if (is_narrow(from) || (from == DType::Float32 && (is_narrow(to) || to == DType::Int32))) {
+    return cast;
+  }
+  Id& x = cast.in[0];
+  const bool is_random = rounding == Rounding::Stochastic;
+  if (is_float(from) && is_integer(to)) {
+    if (is_random || rounding == Rounding::TowardZero) return cast;
+    x = (from == DType::Float32 ? whole_number<float> : whole_number<double>)(x, rounding);
+    cast.imm = cast_imm(Rounding::TowardZero, saturate);
+  } else if (!is_float(to) || !is_narrow(to)) {
+    return cast;
+  } else if (is_integer(from) && to != DType::BFloat16) {
+    // What float32 rounds is far beyond these formats' range.
+    x = graph.add(Op::Convert, DType::Float32, x);
+  } else if (is_integer(from) ? !is_random : rounding == Rounding::NearestEven) {
+    x = odd_float32(graph, x);
+  }
+  return cast;
+}
+
+}  // namespace
+
+Graph with_detours(const Graph& graph) {
+  Graph result;
+  const traced::Target target(result);
+  rewrite(graph, graph.effects(), [&](Id, const Node& node) {
+    const bool is_ours = node.op == Op::Cast && (node.imm & kUncorrected) == 0;
+    return result.add(is_ours ? detour(result, node) : node);
+  });
+  return result;
+}
+
+}  // namespace lanewise::cpu
