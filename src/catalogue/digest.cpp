@@ -130,7 +130,7 @@ Job digest_job(Device device, const std::vector<Cast>& casts, const Conversion& 
   std::vector<std::string> names;
   for (const Cast& cast : casts) names.push_back(name(cast));
   const auto judge = [=](size_t k, uint64_t sum, const Options& options) {
-    const Report report = check_digest(casts[k], sum);
+    Report report = check_digest(casts[k], sum);
     if (report.passed()) return report;
     return find_failures(device, casts[k], convert, options).value_or(report);
   };

@@ -12,7 +12,7 @@ namespace lanewise::verify {
 namespace {
 
 /// Ends a job after another has failed.
-struct Stopped {};
+struct Stopped : std::exception {};
 
 class Scheduler {
  public:

@@ -1,9 +1,11 @@
 #include "backends/cpu/fuse.h"
 
+#include <array>
 #include <optional>
 #include <utility>
 
 #include "codegen/program.h"
+#include "math/function_list.h"
 
 namespace lanewise::cpu {
 namespace {
@@ -54,10 +56,29 @@ class Matcher {
     return std::nullopt;
   }
 
+  /// The sums of the small, middling and large squares of one float32 value, if `last` ends them.
+  std::optional<std::array<Id, 3>> sums_of_squares(Id last) const {
+    constexpr std::array kClasses{Function::small_square, Function::middle_square,
+                                  Function::large_square};
+    const auto squared = [&](Id sum, Function which) {
+      if (graph_[sum].op != Op::Sum || graph_[sum].type != DType::Float32) return kNone;
+      const Node& call = graph_[graph_[sum].in[0]];
+      const bool fits = call.op == Op::Call && static_cast<Function>(call.imm) == which;
+      return fits && is_private(graph_[sum].in[0], sum) ? call.in[0] : kNone;
+    };
+    const Id x = squared(last, kClasses[2]);
+    if (x == kNone) return std::nullopt;
+    std::array sums{last, last, last};
+    for (const int k : {0, 1}) {
+      while (sums[k] >= 0 && squared(sums[k], kClasses[k]) != x) --sums[k];
+      if (sums[k] < 0) return std::nullopt;
+    }
+    return sums;
+  }
+
  private:
   bool fits(const Node& node, const Term& term) const {
-    return node.op == term.op && graph_[node.in[0]].type == term.type && bytes_of(node.type) == 4 &&
-           (node.op != Op::Call || node.imm == term.imm);
+    return node.op == term.op && graph_[node.in[0]].type == term.type && bytes_of(node.type) == 4;
   }
   bool is_private(Id id, Id root) const {
     return uses_[id] == 1 && section_of(graph_[id]) == section_of(graph_[root]);
@@ -75,6 +96,13 @@ std::vector<Fused> fuse(const Graph& graph, Target target) {
   std::vector<Fused> fused(graph.size());
   for (Id id = graph.size() - 1; id >= 0; --id) {
     if (fused[id].is_inside) continue;
+    if (const auto sums = matcher.sums_of_squares(id); sums && squares_step(target) != nullptr) {
+      for (const Id sum : *sums) fused[sum].is_inside = fused[graph[sum].in[0]].is_inside = true;
+      const auto [small, middle, large] = *sums;
+      fused[id] = {
+          false, squares_step(target), {graph[graph[id].in[0]].in[0], small, middle, large}};
+      continue;
+    }
     fused[id].inputs = inputs_of(graph, id);
     for (const Fusion& pattern : patterns) {
       const std::optional<Match> found = matcher.match(id, {pattern.terms.data()});

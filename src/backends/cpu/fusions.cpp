@@ -10,6 +10,7 @@ HWY_BEFORE_NAMESPACE();
 namespace lanewise::cpu::HWY_NAMESPACE {
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
 
+StepFunction find_squares() { return nullptr; }
 std::vector<Fusion> list_fusions() { return {}; }
 
 #else
@@ -36,7 +37,7 @@ struct Tree {
   static constexpr size_t kLeaves = (Operands::kLeaves + ...);
 
   static void list(std::vector<Term>& terms) {
-    terms.push_back({kTerm.op, kTerm.type, kTerm.imm, sizeof...(Operands)});
+    terms.push_back({kTerm.op, kTerm.type, sizeof...(Operands)});
     (Operands::list(terms), ...);
   }
 
@@ -58,7 +59,7 @@ struct Tree {
 };
 
 template <Op kOp, class T, class... Operands>
-using Of = Tree<Term{kOp, dtype_of<T>, 0, 0}, Primitive<kOp>, T, Operands...>;
+using Of = Tree<Term{kOp, dtype_of<T>, 0}, Primitive<kOp>, T, Operands...>;
 
 template <class A, class B>
 using Add = Of<Op::Add, float, A, B>;
@@ -68,21 +69,13 @@ template <class A, class B>
 using Mul = Of<Op::Mul, float, A, B>;
 template <class Condition>
 using Select =
-    Tree<Term{Op::Select, DType::Bool, 0, 0}, Primitive<Op::Select>, uint32_t, Condition, X, X>;
+    Tree<Term{Op::Select, DType::Bool, 0}, Primitive<Op::Select>, uint32_t, Condition, X, X>;
 template <class A>
-using Sum = Tree<Term{Op::Sum, DType::Float32, 0, 0}, Primitive<Op::Add>, float, A, X>;
+using Sum = Tree<Term{Op::Sum, DType::Float32, 0}, Primitive<Op::Add>, float, A, X>;
 using Product = Mul<X, X>;
 using Quotient = Of<Op::Div, float, X, X>;
 using Root = Of<Op::Sqrt, float, X>;
 using XorShift = Of<Op::Xor, uint32_t, Of<Op::Shr, uint32_t, X, X>, X>;
-
-template <Simd<float> (*kFunction)(Simd<float>)>
-struct Calling {
-  static Simd<float> apply(Simd<float> x) { return kFunction(x); }
-};
-template <Function kName, Simd<float> (*kFunction)(Simd<float>)>
-using Call = Tree<Term{Op::Call, DType::Float32, static_cast<uint64_t>(kName), 0},
-                  Calling<kFunction>, float, X>;
 
 template <class Pattern, size_t... K>
 Fusion fusion(std::index_sequence<K...> /*leaves*/) {
@@ -91,47 +84,58 @@ Fusion fusion(std::index_sequence<K...> /*leaves*/) {
   return made;
 }
 
-/// The small and the large class of a 2-norm are nearly always empty, which is quicker to see than
-/// their zeros are to add. Without its sign and less one, a zero's bits are the largest of all.
-template <Function kName, Simd<float> (*kFunction)(Simd<float>)>
-HWY_FLATTEN void add_rare_squares(const Step& step, const Register* registers, size_t blocks,
-                                  Register ahead) {
-  constexpr bool kSmall = kName == Function::small_square;
-  constexpr SquareClasses kClasses = square_classes(sizeof(float));
-  constexpr auto kBound = static_cast<float>(kSmall ? kClasses.small_below : kClasses.large_above);
-  const Word bound = 2 * std::bit_cast<uint32_t>(kBound);
-  Word extreme = bound;
-  Register x = registers[step.in[0]];
-  for (size_t block = 0; block < blocks; ++block, x.data += x.advance) {
-    prefetch(ahead);
-    HWY_UNROLL(8)
-    for (size_t i = 0; i < kBlock; i += Word::kLanes) {
-      const Word bits = load(reinterpret_cast<const uint32_t*>(x.data) + i);
-      extreme = kSmall ? min(extreme, bits + bits - 1U) : max(extreme, bits + bits);
-    }
-  }
-  if (hn::AllTrue(hn::ScalableTag<uint32_t>(), (extreme == bound).raw)) return;
-  simd_step<Sum<Call<kName, kFunction> >, uint32_t, uint32_t, uint32_t>(step, registers, blocks,
-                                                                        {ahead.data, 0});
-}
-
-template <Function kName, Simd<float> (*kFunction)(Simd<float>)>
-Fusion rare_squares() {
-  Fusion made{{}, add_rare_squares<kName, kFunction>};
-  Sum<Call<kName, kFunction> >::list(made.terms);
-  return made;
-}
-
 template <class... Patterns>
 std::vector<Fusion> all() {
   return {fusion<Patterns>(std::make_index_sequence<Patterns::kLeaves>())...};
 }
 
+/// Its operands are x and the lanes of the three classes. The small and the large one are nearly
+/// always empty, which is quicker to see than their zeros are to add.
+HWY_FLATTEN void add_squares(const Step& step, const Register* registers, size_t blocks,
+                             Register ahead) {
+  constexpr SquareClasses kClasses = square_classes(sizeof(float));
+  // Doubling the bits drops the sign. Less one, a zero's are then the largest of all.
+  const Word low = 2 * std::bit_cast<uint32_t>(static_cast<float>(kClasses.small_below));
+  const Word high = 2 * std::bit_cast<uint32_t>(static_cast<float>(kClasses.large_above));
+  Register in = registers[step.in[0]];
+  std::array<float*, 3> classes{};
+  for (size_t k = 0; k < 3; ++k)
+    classes[k] = reinterpret_cast<float*>(registers[step.in[k + 1]].data);
+  for (size_t first = 0; first < blocks * kBlock; first += kBlock, in.data += in.advance) {
+    prefetch(ahead);
+    const auto* const x = reinterpret_cast<const float*>(in.data);
+    const auto add = [&](int which, auto square) HWY_ATTR {
+      float* const lanes = classes[which] + first;
+      HWY_UNROLL(8)
+      for (size_t i = 0; i < kBlock; i += Word::kLanes) {
+        store<float>(load(lanes + i) + square(load(x + i)), lanes + i);
+      }
+    };
+    Word least = low;
+    Word most = high;
+    HWY_UNROLL(8)
+    for (size_t i = 0; i < kBlock; i += Word::kLanes) {
+      const Word bits = bit_cast<uint32_t>(load(x + i));
+      least = min(least, bits + bits - 1U);
+      most = max(most, bits + bits);
+    }
+    if (hn::AllTrue(hn::ScalableTag<uint32_t>(), ((least == low) & (most == high)).raw)) {
+      add(1, [](Simd<float> each) HWY_ATTR { return each * each; });
+    } else {
+      add(0, [](Simd<float> each) HWY_ATTR { return small_square(each); });
+      add(1, [](Simd<float> each) HWY_ATTR { return middle_square(each); });
+      add(2, [](Simd<float> each) HWY_ATTR { return large_square(each); });
+    }
+  }
+}
+
 }  // namespace
+
+StepFunction find_squares() { return add_squares; }
 
 std::vector<Fusion> list_fusions() {
   // clang-format off
-  std::vector<Fusion> list = all<
+  return all<
       Add<Mul<Quotient, X>, Product>,
       Add<Mul<Product, X>, Product>,
       Add<Mul<Quotient, X>, X>,
@@ -146,12 +150,8 @@ std::vector<Fusion> list_fusions() {
       Select<Of<Op::Ne, uint32_t, X, X>>,
       Of<Op::Mul, uint32_t, XorShift, X>,
       XorShift,
-      Sum<Product>,
-      Sum<Call<Function::middle_square, middle_square>>>();
+      Sum<Product>>();
   // clang-format on
-  list.push_back(rare_squares<Function::small_square, small_square>());
-  list.push_back(rare_squares<Function::large_square, large_square>());
-  return list;
 }
 
 #endif
@@ -161,6 +161,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lanewise::cpu {
 
+StepFunction squares_step(Target target) { return LANEWISE_ON_TARGET(target, find_squares)(); }
 std::vector<Fusion> fusions(Target target) { return LANEWISE_ON_TARGET(target, list_fusions)(); }
 
 }  // namespace lanewise::cpu

@@ -41,7 +41,6 @@ struct Term {
   Op op;
   /// Of the first operand.
   DType type;
-  uint64_t imm;
   /// A term without operands stands for any value.
   int operands;
 };
@@ -67,6 +66,8 @@ constexpr bool is_float16_nearest(const CastSpec& spec) {
 StepFunction primitive_step(Target target, Op op, DType from, DType to);
 /// The larger ones come first.
 std::vector<Fusion> fusions(Target target);
+/// The three sums of a float32 2-norm at once, or null.
+StepFunction squares_step(Target target);
 /// Copies elements, zero-extending or truncating each to another size.
 StepFunction resize_step(Target target, int from_bytes, int to_bytes);
 /// From float32 or float64 to any integer type.
