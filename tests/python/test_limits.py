@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lanewise as lw
-from support import put, python, scalar
+from support import is_on_the_host, put, python, scalar
 
 
 def test_a_hundred_thousand_tensors(device):
@@ -44,14 +44,15 @@ def test_a_size_out_of_range_is_refused(device, shape):
         lw.empty(shape, "float32", device)
 
 
-OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory")
-refuses_terabytes = pytest.mark.skipif(
-    not OVERCOMMIT.exists() or OVERCOMMIT.read_text() == "1\n", reason="any allocation succeeds"
-)
+def skip_if_any_allocation_succeeds(device):
+    overcommit = Path("/proc/sys/vm/overcommit_memory")
+    refuses = overcommit.exists() and overcommit.read_text() != "1\n"
+    if not refuses and (device == "cpu" or is_on_the_host(device)):
+        pytest.skip("this system hands out terabytes that it lacks")
 
 
-@refuses_terabytes
 def test_the_library_goes_on_after_running_out_of_memory(device):
+    skip_if_any_allocation_succeeds(device)
     x = put(np.float32([-1, 2]), device)
     with pytest.raises(MemoryError):
         lw.empty((2**50,), "uint8", device)
@@ -60,8 +61,8 @@ def test_the_library_goes_on_after_running_out_of_memory(device):
     assert lw.relu([x, x])[1].numpy().tolist() == [0, 2]
 
 
-@refuses_terabytes
 def test_pytorchs_lack_of_memory_passes_through(torch_device):
+    skip_if_any_allocation_succeeds(torch_device)
     x = torch.tensor([-1.0], device=torch_device)
     with pytest.raises(RuntimeError, match="memory"):
         lw.relu(x.expand(2**40))
