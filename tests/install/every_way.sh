@@ -18,7 +18,7 @@ if ldd "$package"/_core.*.so | grep -Ev 'liblanewise|lib(stdc\+\+|gcc_s|c|m|dl|p
   echo "The wheel needs more than the C++ runtime" && exit 1
 fi
 for torch in 'torch==2.11.*' torch; do
-  pip install --upgrade "$torch"
+  pip install --no-compile --upgrade "$torch"
   venv/bin/python "$root/tests/install/one_step.py"
 done
 
