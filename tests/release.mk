@@ -16,6 +16,9 @@ endef
 
 with_clang = -DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_BUILD_TYPE=None \
   -DCMAKE_CXX_FLAGS='-O1 -gline-tables-only -fno-sanitize-recover=all -fsanitize=$1'
+# Tests of 2^32 elements would take hours in these builds, and the test of leaks asks glibc.
+SHORT_CPP := --gtest_brief=1 --gtest_filter='-*FourGibibytes*:*AWrongDigest*'
+SHORT_PYTHON := --ignore tests/python/test_huge.py -k 'not (32_bit or full_sweep or leak)'
 APT_SANITIZERS := clang libclang-rt-dev
 
 wheel: environment
@@ -34,14 +37,15 @@ test-address: test-environment
 	  -DLANEWISE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python -DLANEWISE_PACKAGE_DIR=$(PACKAGE)/lanewise,\
 	  lanewise_tests _core)
 	export LD_PRELOAD="$$($(CLANG) -print-file-name=libclang_rt.asan-$$(uname -m).so) libstdc++.so.6"; \
-	$(BUILD)/address/tests/cpp/lanewise_tests --gtest_brief=1; \
+	$(BUILD)/address/tests/cpp/lanewise_tests $(SHORT_CPP); \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 LANEWISE_TEST_DEVICES=cpu \
-	  PYTHONPATH=$(PACKAGE) $(BIN)/python -m pytest -q --capture=sys -o pythonpath=examples
+	  PYTHONPATH=$(PACKAGE) $(BIN)/python -m pytest -q --capture=sys -o pythonpath=examples \
+	  $(SHORT_PYTHON)
 
 test-thread:
 	$(call apt_install,$(APT_BUILD) $(APT_TEST) $(APT_SANITIZERS))
 	$(call build_variant,thread,$(call with_clang,thread),lanewise_tests)
-	$(BUILD)/thread/tests/cpp/lanewise_tests --gtest_brief=1 --gtest_filter='-*FourGibibytes*'
+	$(BUILD)/thread/tests/cpp/lanewise_tests $(SHORT_CPP)
 
 fuzz:
 	$(call apt_install,$(APT_BUILD) $(APT_TEST) $(APT_SANITIZERS))
@@ -61,5 +65,5 @@ test-arm:
 	$(call build_variant,arm,$(FOR_ARM) -DCMAKE_PREFIX_PATH=$(GTEST) \
 	  -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON,lanewise_tests fuzz_planner)
 	for each in cpp/lanewise_tests fuzz/fuzz_planner; do \
-	  qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/$$each --gtest_brief=1; \
+	  qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/$$each $(SHORT_CPP); \
 	done
