@@ -71,6 +71,15 @@ TEST(Catalogue, TheScreenChangesNoReport) {
   }
 }
 
+// The builds that have no Python, for Arm among them, get their share of the verifier here.
+TEST(Catalogue, TheCpuPassesAThinSweep) {
+  for (const char* pattern : {"pinned/", "quantiz", "cast/float32/", "cast/*/bfloat16/"}) {
+    const std::vector<Report> reports = run_cases({pattern}, quick());
+    EXPECT_FALSE(reports.empty());
+    for (const Report& report : reports) EXPECT_TRUE(report.passed()) << to_table({&report, 1});
+  }
+}
+
 TEST(Catalogue, RunsASelection) {
   const Selection selection{"cast/float16/int8/"};
   const std::vector<Report> reports = run_cases(selection, quick());

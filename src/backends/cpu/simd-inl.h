@@ -131,7 +131,7 @@ void store(Simd<Held<Stored>> x, Stored* to) {
 }
 
 template <class Stored, class Vector, size_t kCount>
-void store_block(const std::array<Vector, kCount>& vectors, Stored* to) {
+void store_block(const Vector (&vectors)[kCount], Stored* to) {
 #if HWY_TARGET == HWY_AVX2
   // Highway narrows one vector at a time, which takes two or three shuffles for each.
   if constexpr (sizeof(Stored) < 4) {
@@ -178,7 +178,8 @@ HWY_FLATTEN void simd_step(const Step& step, const Register* registers, size_t b
   const auto block = [](Out* out, const In*... in) HWY_ATTR HWY_FLATTEN {
     // Storing last leaves the compiler free to interleave the vectors' long chains of latency.
     constexpr size_t kLanes = Simd<Held<Out>>::kLanes;
-    std::array<hn::Vec<hn::ScalableTag<Held<Out>>>, kBlock / kLanes> results;
+    // std::array's constructor would lack the target's attributes.
+    hn::Vec<hn::ScalableTag<Held<Out>>> results[kBlock / kLanes];
     HWY_UNROLL(16)
     for (size_t i = 0; i < kBlock; i += kLanes)
       results[i / kLanes] = Lanes::apply(load(in + i)...).raw;
