@@ -17,8 +17,9 @@ endef
 with_clang = -DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_BUILD_TYPE=None \
   -DCMAKE_CXX_FLAGS='-O1 -gline-tables-only -fno-sanitize-recover=all -fsanitize=$1'
 # Tests of 2^32 elements would take hours in these builds, and the test of leaks asks glibc.
+# `verify --native` converts out of range on purpose, to show what the hardware makes of it.
 SHORT_CPP := --gtest_brief=1 --gtest_filter='-*FourGibibytes*:*AWrongDigest*'
-SHORT_PYTHON := --ignore tests/python/test_huge.py -k 'not (32_bit or full_sweep or leak)'
+SHORT_PYTHON := --ignore tests/python/test_huge.py -k 'not (32_bit or full_sweep or leak or native)'
 APT_SANITIZERS := clang libclang-rt-dev
 
 wheel: environment

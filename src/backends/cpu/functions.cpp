@@ -11,6 +11,17 @@ namespace lanewise::cpu::HWY_NAMESPACE {
 namespace {
 
 #include "backends/cpu/simd-inl.h"
+
+#if HWY_COMPILER_CLANG
+/// Clang 14 takes `x < 0 ? -0.0 : x` for a maximum, and so turns 0 into -0. It cannot see the same
+/// in the sign of x, which serves since `low` is never positive.
+template <class T>
+Simd<T> zero_below(Simd<T> x, T low) {
+  return select(x < low, bit_cast<T>(bit_cast<WordOf<T>>(x) & std::bit_cast<WordOf<T>>(T(-0.0))),
+                x);
+}
+#endif
+
 #include "math/functions-inl.h"
 #include "math/piecewise-inl.h"
 #include "math/squares-inl.h"
