@@ -22,8 +22,8 @@ find_package(Threads REQUIRED)
 find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/graph/*.cpp src/codegen/*.cpp src/plan/*.cpp src/ops/*.cpp src/verify/*.cpp
-  src/catalogue/*.cpp src/bench/*.cpp
+  src/core/*.cpp src/ir/*.cpp src/trace/*.cpp src/autodiff/*.cpp src/schedule/*.cpp src/plan/*.cpp
+  src/codegen/*.cpp src/ops/*.cpp src/formats/*.cpp src/optim/*.cpp src/tools/*/*.cpp
   src/backends/*.cpp src/backends/cpu/*.cpp src/backends/cuda/*.cpp
   src/backends/cuda_hip/*.cpp src/backends/hip/*.cpp)
 add_library(lanewise SHARED ${sources})
@@ -35,7 +35,8 @@ target_include_directories(lanewise
   PRIVATE src ${HIGHWAY_INCLUDE_DIR})
 target_link_libraries(lanewise PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # The interpreter's plain loops are left to the vectorizer.
-file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/interpreter.cpp src/verify/*.cpp)
+file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/interpreter.cpp
+  src/tools/verify/*.cpp)
 set_source_files_properties(${vectorized} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 set_property(SOURCE src/backends/cpu/primitives.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-trapping-math)
 # GCC interleaves the long chains of several vectors only when asked.

@@ -7,10 +7,10 @@
 #include <array>
 #include <cstddef>
 
+#include "autodiff/slopes.h"
 #include "caller.h"
-#include "graph/derivative.h"
-#include "graph/recording.h"
 #include "module.h"
+#include "trace/recording.h"
 
 namespace lanewise {
 namespace {

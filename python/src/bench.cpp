@@ -1,4 +1,4 @@
-#include "bench/bench.h"
+#include "tools/bench/bench.h"
 
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>

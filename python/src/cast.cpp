@@ -4,8 +4,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
+#include "autodiff/slopes.h"
 #include "caller.h"
-#include "graph/derivative.h"
 #include "module.h"
 #include "naming.h"
 #include "tracing.h"

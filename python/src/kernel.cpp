@@ -9,10 +9,10 @@
 
 #include "caller.h"
 #include "core/text.h"
-#include "graph/recording.h"
 #include "lanewise/step.h"
 #include "module.h"
 #include "operands.h"
+#include "trace/recording.h"
 #include "tracing.h"
 
 namespace lanewise {

@@ -3,8 +3,8 @@
 
 #include <cmath>
 
+#include "autodiff/slopes.h"
 #include "core/text.h"
-#include "graph/derivative.h"
 #include "module.h"
 #include "operands.h"
 #include "tracing.h"

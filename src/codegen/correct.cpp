@@ -3,7 +3,7 @@
 
 #include "codegen/exact.h"
 #include "codegen/flaws.h"
-#include "codegen/lower.h"
+#include "ir/lower.h"
 
 namespace lanewise {
 namespace traced {

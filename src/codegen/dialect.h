@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "codegen/flaws.h"
-#include "codegen/program.h"
+#include "ir/program.h"
 
 namespace lanewise {
 
@@ -29,7 +29,7 @@ struct Helper {
 ///     mulhi(a, b)                             the high word of a product of u32
 ///     load1 load2 load4 load8, load_x2 load_x4       from a u64 address
 ///     store1 store2 store4 store8, store_x2 store_x4 (address, word, ...)
-///     TABLE(i)  ROWS  WORKGROUP  THREAD       the launch
+///     TABLE(i)  ITEMS  WORKGROUP  THREAD       the launch
 ///     EXACT  UNROLL  BARRIER()                no contraction; unroll a loop; a workgroup's barrier
 ///     SHARED(type, name, count)               a workgroup's array
 struct Dialect {

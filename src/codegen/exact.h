@@ -6,7 +6,7 @@
 
 #include <limits>
 
-#include "graph/traced.h"
+#include "ir/traced.h"
 
 namespace lanewise::traced {
 

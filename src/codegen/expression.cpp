@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "core/text.h"
-#include "graph/machine_type.h"
+#include "ir/machine_type.h"
 
 namespace lanewise {
 namespace {

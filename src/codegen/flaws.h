@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "graph/graph.h"
+#include "ir/graph.h"
 #include "lanewise/error.h"
 
 namespace lanewise {

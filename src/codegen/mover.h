@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "codegen/program.h"
 #include "codegen/writer.h"
+#include "ir/program.h"
 
 namespace lanewise {
 

@@ -3,9 +3,9 @@
 
 #include "codegen/dialect.h"
 #include "codegen/expression.h"
-#include "codegen/lower.h"
 #include "codegen/mover.h"
-#include "graph/machine_type.h"
+#include "ir/lower.h"
+#include "ir/machine_type.h"
 
 namespace lanewise {
 namespace {
@@ -61,7 +61,7 @@ class Printer {
       print_section(Section::Tail);
     }
 
-    const int table_words = 1 + program_.row_words() + program_.group_words;
+    const int table_words = 1 + program_.item_words() + program_.group_words;
     const bool is_inline = program_.walk.single && table_words <= dialect_.max_inline_words;
     std::string source(dialect_.prelude);
     for (const auto& [name, definition] : helpers_) source += definition;
@@ -89,22 +89,22 @@ class Printer {
   void find_row(int chunk) {
     if (!program_.has_elements) {
       out_.line("u32 place = WORKGROUP * ", kThreads, "u + THREAD;");
-      out_.line("if (place >= ROWS) return;");
+      out_.line("if (place >= ITEMS) return;");
     } else if (program_.walk.single || program_.whole_rows) {
       out_.line("u32 place = WORKGROUP;");
       out_.line("u32 chunk = ", program_.whole_rows ? "0u" : "place", ";");
     } else {
       out_.line("u32 place = 0u;");
-      out_.open("for (u32 span = ROWS; span > 1u; span -= span / 2u)");
+      out_.open("for (u32 span = ITEMS; span > 1u; span -= span / 2u)");
       out_.line("if (TO(u32, TABLE(place + span / 2u)) <= WORKGROUP) place += span / 2u;");
       out_.close();
       out_.line("u32 chunk = WORKGROUP - TO(u32, TABLE(place));");
     }
     if (program_.walk.single) {
       out_.line("const u32 row = 1u;");
-      out_.line("const u32 group = ", 1 + program_.row_words(), "u;");
+      out_.line("const u32 group = ", 1 + program_.item_words(), "u;");
     } else {
-      out_.line("u32 row = ROWS + place * ", program_.row_words(), "u;");
+      out_.line("u32 row = ITEMS + place * ", program_.item_words(), "u;");
       out_.line("u32 group = TO(u32, TABLE(row + ", Program::kGroupWord, "u));");
     }
     if (program_.has_elements) out_.line("u64 begin = TO(u64, chunk) * U64(", chunk, ");");

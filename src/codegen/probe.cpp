@@ -2,12 +2,12 @@
 #include <random>
 
 #include "codegen/flaws.h"
-#include "codegen/program.h"
 #include "core/backend.h"
 #include "core/float_mode.h"
 #include "core/text.h"
-#include "graph/convert.h"
-#include "graph/machine_type.h"
+#include "ir/convert.h"
+#include "ir/machine_type.h"
+#include "ir/program.h"
 
 namespace lanewise {
 namespace {
@@ -127,8 +127,8 @@ Flaws probe(Runtime& device, bool has_float64) {
   std::vector<uint64_t> found(kRows * trials.size());
   const size_t row_bytes = trials.size() * sizeof(uint64_t);
   const std::shared_ptr<void> results = device.allocate(kRows * row_bytes);
-  std::vector<uint64_t> table(kRows * (1 + program.row_words()));
-  const auto row = [&](size_t i) { return &table[kRows + i * program.row_words()]; };
+  std::vector<uint64_t> table(kRows * (1 + program.item_words()));
+  const auto row = [&](size_t i) { return &table[kRows + i * program.item_words()]; };
   std::mt19937_64 random;
   for (size_t i = 0; i < kRows; ++i) {
     table[i] = i;

@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "codegen/flaws.h"
-#include "graph/traced.h"
+#include "ir/traced.h"
 
 namespace lanewise {
 namespace {

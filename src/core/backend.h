@@ -23,11 +23,11 @@ struct Executable {
   int64_t chunk = 0;
 };
 
-/// One run of a program over a table; codegen/program.h has the table's format.
+/// One run of a program over a table; ir/program.h has the table's format.
 struct Launch {
   const Executable* executable;
   std::span<const uint64_t> table;
-  uint32_t rows;
+  uint32_t items;
   uint32_t chunks;
 };
 

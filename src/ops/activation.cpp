@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "graph/trace.h"
+#include "trace/trace.h"
 
 namespace lanewise {
 namespace {

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <array>
 
-#include "graph/machine_type.h"
-#include "graph/trace.h"
+#include "ir/machine_type.h"
 #include "lanewise/activations.h"
 #include "ops/activation.h"
+#include "trace/trace.h"
 
 namespace lanewise {
 namespace {

@@ -1,6 +1,6 @@
 #include "ops/squares.h"
 
-#include "graph/trace.h"
+#include "trace/trace.h"
 
 namespace lanewise {
 

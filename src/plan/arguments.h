@@ -6,7 +6,7 @@
 
 #include "core/text.h"
 #include "lanewise/plan.h"
-#include "plan/stages.h"
+#include "schedule/stages.h"
 
 namespace lanewise {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/shape.h"
-#include "graph/machine_type.h"
+#include "ir/machine_type.h"
 
 namespace lanewise {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "plan/arguments.h"
 #include "plan/layout.h"
-#include "plan/stages.h"
+#include "schedule/stages.h"
 
 namespace lanewise {
 

@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "lanewise/plan.h"
-#include "plan/stages.h"
+#include "schedule/stages.h"
 
 namespace lanewise {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "codegen/program.h"
+#include "ir/program.h"
 #include "lanewise/tensor.h"
 
 namespace lanewise {

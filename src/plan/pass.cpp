@@ -52,7 +52,7 @@ uint64_t Pass::count_chunks(size_t row) const {
 
 void Pass::write_layout(const Program& format, size_t row) {
   const Layout& layout = layouts_[row];
-  uint64_t* words = row_words(row);
+  uint64_t* words = item_words(row);
   for (int d = 0; d < walk_.rank; ++d) {
     // A dense row among strided ones has one dimension. Those past a row's own have size 1.
     const bool own = d < layout.rank();
@@ -84,7 +84,7 @@ Launch Pass::prepare(const Arguments& arguments, Runtime& runtime) {
   format.operands = stage_->program.operands;
   format.columns = stage_->program.columns;
   format.walk = walk_;
-  row_size_ = format.row_words();
+  row_size_ = format.item_words();
   const size_t first_group = rows_.size() * (1 + row_size_);
   const size_t group_size = batch_->stages->group_words;
   const size_t words = first_group + (rows_.back().group + 1 - rows_[0].group) * group_size;
@@ -101,8 +101,8 @@ Launch Pass::prepare(const Arguments& arguments, Runtime& runtime) {
     if (chunks > std::numeric_limits<int32_t>::max()) {
       arguments.fail<ValueError>("has more elements than one launch can take");
     }
-    row_words(row)[Program::kCountWord] = rows_[row].count;
-    row_words(row)[Program::kGroupWord] =
+    item_words(row)[Program::kCountWord] = rows_[row].count;
+    item_words(row)[Program::kGroupWord] =
         first_group + (rows_[row].group - rows_[0].group) * group_size;
     if (walk_.rank > 0) write_layout(format, row);
   }
@@ -126,7 +126,7 @@ void Pass::fill_addresses(const Arguments& arguments, int column) {
     if (is_operand && !layouts_[row].starts.empty()) {
       address += layouts_[row].starts[column] * stage_->program.operands[column];
     }
-    row_words(row)[Program::column_word(column)] = address + position * step;
+    item_words(row)[Program::column_word(column)] = address + position * step;
   }
 }
 
@@ -142,7 +142,7 @@ void Pass::fill(const Arguments& arguments, const ScratchMap& map, uint64_t scra
     }
     for (size_t row = 0; row < rows_.size(); ++row) {
       const size_t position = rows_[row].position;
-      uint64_t& word = row_words(row)[Program::column_word(column)];
+      uint64_t& word = item_words(row)[Program::column_word(column)];
       if (source == Source::Partials) {
         const auto [first, size] = map.partials[index];
         word = scratch + first + map.first_chunks[position] * size;
@@ -152,7 +152,7 @@ void Pass::fill(const Arguments& arguments, const ScratchMap& map, uint64_t scra
       }
     }
   }
-  uint64_t* const groups = row_words(rows_.size());
+  uint64_t* const groups = item_words(rows_.size());
   std::copy_n(batch_->numbers.data() + rows_[0].group * batch_->stages->group_words,
               table_.data() + table_.size() - groups, groups);
 }

@@ -36,7 +36,7 @@ class Pass {
   void fill(const Arguments& arguments, const ScratchMap& map, uint64_t scratch);
 
  private:
-  uint64_t* row_words(size_t row) { return table_.data() + rows_.size() + row * row_size_; }
+  uint64_t* item_words(size_t row) { return table_.data() + rows_.size() + row * row_size_; }
   uint64_t count_chunks(size_t row) const;
   void write_layout(const Program& format, size_t row);
   void fill_addresses(const Arguments& arguments, int column);

@@ -4,8 +4,8 @@
 #include <bit>
 #include <cmath>
 
-#include "catalogue/digest.h"
 #include "lanewise/activations.h"
+#include "tools/catalogue/digest.h"
 
 namespace lanewise::verify {
 namespace {

@@ -7,10 +7,10 @@
 #include <cstring>
 #include <random>
 
-#include "codegen/lower.h"
-#include "codegen/program.h"
 #include "core/backend.h"
-#include "graph/machine_type.h"
+#include "ir/lower.h"
+#include "ir/machine_type.h"
+#include "ir/program.h"
 #include "math/function_list.h"
 
 namespace lanewise {
@@ -82,9 +82,9 @@ class Simulated : public Runtime {
   }
   void submit(Stream, const Work& work) override {
     const Launch& launch = work.launches[0];
-    for (size_t row = 0; row < launch.rows; ++row) {
+    for (size_t row = 0; row < launch.items; ++row) {
       run(program_.graph,
-          &launch.table[launch.rows + row * program_.row_words() + Program::column_word(0)]);
+          &launch.table[launch.items + row * program_.item_words() + Program::column_word(0)]);
     }
   }
 

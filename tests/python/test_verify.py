@@ -156,6 +156,6 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_stops_the_work():
 
 def test_regenerated_digests_are_the_stored_ones(capsys):
     assert main(["digests", "functions", "float16"]) == 0
-    assert capsys.readouterr().out == (ROOT / "src/catalogue/pinned.inc").read_text()
+    assert capsys.readouterr().out == (ROOT / "src/tools/catalogue/pinned.inc").read_text()
     assert main(["digests", "casts", "nothing"]) == 2
     assert "cast/float32/float16/up" in capsys.readouterr().err

@@ -52,12 +52,12 @@ constexpr auto kCommonCasts = [] {
 }();
 
 template <class To, class From>
-void hardware_float16(const Step& step, const Register* registers, size_t blocks, Register ahead) {
-  const auto block = [](To* out, const From* in) HWY_ATTR {
+void hardware_float16(const Step& step, const Register* registers, size_t packs, Register ahead) {
+  const auto pack = [](To* out, const From* in) HWY_ATTR {
     const hn::Rebind<From, hn::ScalableTag<float>> from;
     const hn::Rebind<To, hn::ScalableTag<float>> to;
     HWY_UNROLL(4)
-    for (size_t i = 0; i < kBlock; i += Simd<float>::kLanes) {
+    for (size_t i = 0; i < kPack; i += Simd<float>::kLanes) {
       if constexpr (std::is_same_v<To, float>) {
         hn::StoreU(hn::PromoteTo(to, hn::LoadU(from, in + i)), to, out + i);
       } else {
@@ -65,7 +65,7 @@ void hardware_float16(const Step& step, const Register* registers, size_t blocks
       }
     }
   };
-  for_blocks<To, From>(step, registers, blocks, ahead, block, std::index_sequence<0>());
+  for_packs<To, From>(step, registers, packs, ahead, pack, std::index_sequence<0>());
 }
 
 template <CastSpec kSpec>

@@ -7,8 +7,8 @@
 
 #include "backends/cpu/detours.h"
 #include "backends/cpu/fuse.h"
-#include "codegen/lower.h"
 #include "core/text.h"
+#include "ir/lower.h"
 
 namespace lanewise::cpu {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backends/cpu/steps.h"
-#include "codegen/program.h"
+#include "ir/program.h"
 
 namespace lanewise::cpu {
 
@@ -40,7 +40,7 @@ struct Routine {
   /// Whether the head must run again for each chunk of a row.
   bool head_by_chunk = false;
 
-  /// Values from the head that the steps use. Each has one block, and no buffer.
+  /// Values from the head that the steps use. Each has one pack, and no buffer.
   std::vector<Buffered> uniforms;
   std::vector<Buffered> buffered;
   int buffers = 0;

@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "codegen/lower.h"
-#include "graph/traced.h"
+#include "ir/lower.h"
+#include "ir/traced.h"
 #include "math/format.h"
 
 namespace lanewise::cpu {

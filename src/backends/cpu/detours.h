@@ -2,7 +2,7 @@
 // arithmetic, which a GPU keeps in its registers, would take forty passes over a tile.
 #pragma once
 
-#include "graph/graph.h"
+#include "ir/graph.h"
 
 namespace lanewise::cpu {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "codegen/program.h"
+#include "ir/program.h"
 #include "math/function_list.h"
 
 namespace lanewise::cpu {

@@ -91,7 +91,7 @@ std::vector<Fusion> all() {
 
 /// Its operands are x and the lanes of the three classes. The small and the large one are nearly
 /// always empty, which is quicker to see than their zeros are to add.
-HWY_FLATTEN void add_squares(const Step& step, const Register* registers, size_t blocks,
+HWY_FLATTEN void add_squares(const Step& step, const Register* registers, size_t packs,
                              Register ahead) {
   constexpr SquareClasses kClasses = square_classes(sizeof(float));
   // Doubling the bits drops the sign. Less one, a zero's are then the largest of all.
@@ -101,20 +101,20 @@ HWY_FLATTEN void add_squares(const Step& step, const Register* registers, size_t
   std::array<float*, 3> classes{};
   for (size_t k = 0; k < 3; ++k)
     classes[k] = reinterpret_cast<float*>(registers[step.in[k + 1]].data);
-  for (size_t first = 0; first < blocks * kBlock; first += kBlock, in.data += in.advance) {
+  for (size_t first = 0; first < packs * kPack; first += kPack, in.data += in.advance) {
     prefetch(ahead);
     const auto* const x = reinterpret_cast<const float*>(in.data);
     const auto add = [&](int which, auto square) HWY_ATTR {
       float* const lanes = classes[which] + first;
       HWY_UNROLL(8)
-      for (size_t i = 0; i < kBlock; i += Word::kLanes) {
+      for (size_t i = 0; i < kPack; i += Word::kLanes) {
         store<float>(load(lanes + i) + square(load(x + i)), lanes + i);
       }
     };
     Word least = low;
     Word most = high;
     HWY_UNROLL(8)
-    for (size_t i = 0; i < kBlock; i += Word::kLanes) {
+    for (size_t i = 0; i < kPack; i += Word::kLanes) {
       const Word bits = bit_cast<uint32_t>(load(x + i));
       least = min(least, bits + bits - 1U);
       most = max(most, bits + bits);

@@ -17,7 +17,7 @@
 #include <utility>
 
 #include "backends/cpu/steps.h"
-#include "graph/machine_type.h"
+#include "ir/machine_type.h"
 #include "math/format.h"
 #include "math/function_list.h"
 

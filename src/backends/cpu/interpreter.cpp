@@ -13,11 +13,11 @@ namespace lanewise::cpu {
 namespace {
 
 constexpr size_t kLine = 64;
-constexpr size_t kUniformBytes = kBlock * 8;
+constexpr size_t kUniformBytes = kPack * 8;
 // The odd number of extra lines keeps the buffers from sharing cache sets.
 constexpr size_t kBufferGap = 21 * kLine;
-/// The lanes, and room to set one block of them aside.
-constexpr size_t kLanesBytes = (kSumLanes + kBlock) * 8 + kLine;
+/// The lanes, and room to set one pack of them aside.
+constexpr size_t kLanesBytes = (kSumLanes + kPack) * 8 + kLine;
 
 struct alignas(kLine) Line {
   std::array<std::byte, kLine> bytes;
@@ -115,7 +115,7 @@ Interpreter::Interpreter(const Routine& routine, const Launch& launch, int64_t c
       program_(routine.program),
       launch_(launch),
       chunk_size_(chunk_size),
-      row_size_(program_.row_words()),
+      row_size_(program_.item_words()),
       buffer_bytes_(routine.tile * 8 + kBufferGap),
       arena_(thread_memory<Line>((routine.buffers * buffer_bytes_ +
                                   routine.reductions.size() * kLanesBytes +
@@ -128,7 +128,7 @@ Interpreter::Interpreter(const Routine& routine, const Launch& launch, int64_t c
       values_(thread_memory<uint64_t>(program_.graph.size() + 1) + 1),  // kNone can be read
       square_(program_.walk.tiled ? row_size_ : 0) {
   for (const auto& [id, index, bytes] : routine.buffered) {
-    registers_[id] = {buffer(index), kBlock * bytes};
+    registers_[id] = {buffer(index), kPack * bytes};
   }
   std::byte* next = lanes(routine.reductions.size());
   for (const auto& uniform : routine.uniforms) {
@@ -178,10 +178,10 @@ void Interpreter::run_head() {
     const bool is_predicate = program_.graph[uniform.id].type == DType::Bool;
     const uint64_t bits = is_predicate ? -values_[uniform.id] : values_[uniform.id];
     with_size(uniform.bytes, [&]<class T>(T) {
-      std::fill_n(reinterpret_cast<T*>(registers_[uniform.id].data), kBlock, static_cast<T>(bits));
+      std::fill_n(reinterpret_cast<T*>(registers_[uniform.id].data), kPack, static_cast<T>(bits));
     });
   }
-  for (const Step& step : routine_.table) step.run(step, registers_, kCodes / kBlock, {arena_, 0});
+  for (const Step& step : routine_.table) step.run(step, registers_, kCodes / kPack, {arena_, 0});
 }
 
 inline std::byte* Interpreter::contiguous(int operand, int64_t begin, size_t count) const {
@@ -211,11 +211,11 @@ void Interpreter::transfer(int operand, int64_t begin, size_t count, std::byte* 
   });
 }
 
-void Interpreter::run_body(int64_t begin, size_t blocks) {
+void Interpreter::run_body(int64_t begin, size_t packs) {
   const Share* share = shares_;
   for (const Step& step : routine_.body) {
     const uint64_t next = address(share->operand) + begin * share->bytes + share->offset;
-    step.run(step, registers_, blocks, {pointer(next), share->advance});
+    step.run(step, registers_, packs, {pointer(next), share->advance});
     ++share;
   }
 }
@@ -238,25 +238,25 @@ void Interpreter::share_prefetches(bool streams) {
     const size_t piece = tile * bytes / pieces;
     const size_t distance = steps == 1 ? kNearest : std::max(2 * tile, kNearest);
     shares_[i] = {operand, bytes, distance * bytes + i / count * piece,
-                  (piece * kBlock + tile - 1) / tile};
+                  (piece * kPack + tile - 1) / tile};
   }
 }
 
-// What a last block holds past the elements must not reach a reduction.
+// What a last pack holds past the elements must not reach a reduction.
 template <bool kBack>
 void Interpreter::set_lanes_aside(size_t count) const {
   for (size_t k = 0; const auto& reduction : routine_.reductions) {
     const auto [data, advance] = registers_[reduction.node];
-    const size_t bytes = advance / kBlock;
+    const size_t bytes = advance / kPack;
     std::byte* const past = data + count * bytes;
     std::byte* const aside = lanes(k++) + kSumLanes * bytes;
-    std::memcpy(kBack ? past : aside, kBack ? aside : past, (kBlock - count % kBlock) * bytes);
+    std::memcpy(kBack ? past : aside, kBack ? aside : past, (kPack - count % kPack) * bytes);
   }
 }
 
 void Interpreter::run_tile(int64_t begin, size_t count) {
-  // Steps take whole blocks, so the end of a tensor goes through the buffers.
-  const bool whole = count % kBlock == 0;
+  // Steps take whole packs, so the end of a tensor goes through the buffers.
+  const bool whole = count % kPack == 0;
   for (const auto& load : routine_.loads) {
     std::byte*& data = registers_[load.from.id].data;
     data = whole ? contiguous(load.operand, begin, count) : nullptr;
@@ -277,11 +277,11 @@ void Interpreter::run_tile(int64_t begin, size_t count) {
 
   for (size_t k = 0; const auto& reduction : routine_.reductions) {
     const size_t bytes = size_of(program_.graph[reduction.node].type);
-    registers_[reduction.node] = {lanes(k++) + begin % kSumLanes * bytes, kBlock * bytes};
+    registers_[reduction.node] = {lanes(k++) + begin % kSumLanes * bytes, kPack * bytes};
   }
 
   if (!whole) set_lanes_aside<false>(count);
-  run_body(begin, (count + kBlock - 1) / kBlock);
+  run_body(begin, (count + kPack - 1) / kPack);
   if (!whole) set_lanes_aside<true>(count);
 
   for (const auto& [node, condition] : routine_.raises) {
@@ -308,7 +308,7 @@ void Interpreter::run_elements(int64_t begin, int64_t end) {
   while (begin < end) {
     constexpr int64_t kWorthCopying = 256;
     int64_t count = std::min(end - begin, static_cast<int64_t>(routine_.tile));
-    if (count > kWorthCopying) count -= count % int64_t{kBlock};
+    if (count > kWorthCopying) count -= count % int64_t{kPack};
     run_tile(begin, count);
     begin += count;
   }
@@ -342,7 +342,7 @@ void Interpreter::run_square() {
 }
 
 void Interpreter::run(uint32_t first_chunk, uint32_t end_chunk) {
-  const std::span firsts = launch_.table.first(launch_.rows);
+  const std::span firsts = launch_.table.first(launch_.items);
   size_t row = std::ranges::upper_bound(firsts, first_chunk) - firsts.begin() - 1;
   for (uint32_t chunk = first_chunk; chunk < end_chunk; ++chunk) {
     if (row + 1 < firsts.size() && firsts[row + 1] == chunk) ++row;

@@ -36,7 +36,7 @@ class Interpreter {
   void run_tile(int64_t begin, size_t count);
   template <bool kBack>
   void set_lanes_aside(size_t count) const;
-  void run_body(int64_t begin, size_t blocks);
+  void run_body(int64_t begin, size_t packs);
   /// Where a tile lies in a tensor, or null if it is not contiguous.
   std::byte* contiguous(int operand, int64_t begin, size_t count) const;
   template <bool kToTensor>

@@ -15,7 +15,7 @@ namespace {
 #include "backends/cpu/primitive-inl.h"
 // clang-format on
 
-/// A block's lanes past the end of a tensor hold stale values, which must not trap.
+/// A pack's lanes past the end of a tensor hold stale values, which must not trap.
 struct IntegerDivision {
   template <class T>
   static T apply(T a, T b) {
@@ -91,7 +91,7 @@ StepFunction typed_step(Op op) {
   }
 }
 
-using Bytes = hn::CappedTag<uint8_t, kBlock>;
+using Bytes = hn::CappedTag<uint8_t, kPack>;
 
 /// A shuffle serves 16 entries, and the codes' high bits choose among the shuffles.
 template <int kEntries>
@@ -131,12 +131,12 @@ bool bound_instead(const uint8_t* table, const uint8_t* codes, uint8_t* out, siz
 }
 
 template <class Entry>
-HWY_FLATTEN void lookup(const Step& step, const Register* registers, size_t blocks,
+HWY_FLATTEN void lookup(const Step& step, const Register* registers, size_t packs,
                         Register /*ahead*/) {
   const auto* table = reinterpret_cast<const Entry*>(registers[step.in[0]].data);
   const auto* codes = reinterpret_cast<const uint8_t*>(registers[step.in[1]].data);
   auto* out = reinterpret_cast<Entry*>(registers[step.out].data);
-  const size_t count = blocks * kBlock;
+  const size_t count = packs * kPack;
   if constexpr (kHasSimd && sizeof(Entry) == 1) {
     if (bound_instead<int8_t>(table, codes, out, count)) return;
     if (bound_instead<uint8_t>(table, codes, out, count)) return;

@@ -43,10 +43,10 @@ class Compiled : public Executable {
 /// Roughly the elements of a launch, with a row's set-up counted as a few hundred.
 uint64_t effort_of(const Program& program, const Launch& launch) {
   constexpr uint64_t kRowEffort = 256;
-  uint64_t effort = launch.rows * kRowEffort;
-  const size_t row_size = program.row_words();
-  for (size_t row = 0; program.has_elements && row < launch.rows; ++row) {
-    effort += launch.table[launch.rows + row * row_size + Program::kCountWord];
+  uint64_t effort = launch.items * kRowEffort;
+  const size_t row_size = program.item_words();
+  for (size_t row = 0; program.has_elements && row < launch.items; ++row) {
+    effort += launch.table[launch.items + row * row_size + Program::kCountWord];
   }
   return effort;
 }

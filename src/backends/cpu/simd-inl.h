@@ -131,7 +131,7 @@ void store(Simd<Held<Stored>> x, Stored* to) {
 }
 
 template <class Stored, class Vector, size_t kCount>
-void store_block(const Vector (&vectors)[kCount], Stored* to) {
+void store_pack(const Vector (&vectors)[kCount], Stored* to) {
 #if HWY_TARGET == HWY_AVX2
   // Highway narrows one vector at a time, which takes two or three shuffles for each.
   if constexpr (sizeof(Stored) < 4) {
@@ -148,7 +148,7 @@ void store_block(const Vector (&vectors)[kCount], Stored* to) {
   }
 #endif
   HWY_UNROLL(16)
-  for (size_t k = 0; k < kCount; ++k) store<Stored>(vectors[k], to + k * (kBlock / kCount));
+  for (size_t k = 0; k < kCount; ++k) store<Stored>(vectors[k], to + k * (kPack / kCount));
 }
 
 /// Into L2 only, which can wait for several times as many lines as L1.
@@ -158,44 +158,44 @@ HWY_INLINE HWY_MAYBE_UNUSED void prefetch(Register& ahead) {
   ahead.data += ahead.advance;
 }
 
-/// Calls `block(out, in...)` with pointers to each block of a step's registers.
-template <class Out, class... In, class Block, size_t... K>
-HWY_INLINE void for_blocks(const Step& step, const Register* registers, size_t blocks,
-                           Register ahead, Block block, std::index_sequence<K...> /*operands*/) {
+/// Calls `pack(out, in...)` with pointers to each pack of a step's registers.
+template <class Out, class... In, class Pack, size_t... K>
+HWY_INLINE void for_packs(const Step& step, const Register* registers, size_t packs, Register ahead,
+                          Pack pack, std::index_sequence<K...> /*operands*/) {
   std::array<Register, sizeof...(In)> in{registers[step.in[K]]...};
   auto* out = reinterpret_cast<Out*>(registers[step.out].data);
-  for (; blocks > 0; --blocks, out += kBlock) {
+  for (; packs > 0; --packs, out += kPack) {
     prefetch(ahead);
-    block(out, reinterpret_cast<const In*>(in[K].data)...);
+    pack(out, reinterpret_cast<const In*>(in[K].data)...);
     ((in[K].data += in[K].advance), ...);
   }
 }
 
 /// The step that applies `Lanes::apply` to vectors.
 template <class Lanes, class Out, class... In>
-HWY_FLATTEN void simd_step(const Step& step, const Register* registers, size_t blocks,
+HWY_FLATTEN void simd_step(const Step& step, const Register* registers, size_t packs,
                            Register ahead) {
-  const auto block = [](Out* out, const In*... in) HWY_ATTR HWY_FLATTEN {
+  const auto pack = [](Out* out, const In*... in) HWY_ATTR HWY_FLATTEN {
     // Storing last leaves the compiler free to interleave the vectors' long chains of latency.
     constexpr size_t kLanes = Simd<Held<Out>>::kLanes;
     // std::array's constructor would lack the target's attributes.
-    hn::Vec<hn::ScalableTag<Held<Out>>> results[kBlock / kLanes];
+    hn::Vec<hn::ScalableTag<Held<Out>>> results[kPack / kLanes];
     HWY_UNROLL(16)
-    for (size_t i = 0; i < kBlock; i += kLanes)
+    for (size_t i = 0; i < kPack; i += kLanes)
       results[i / kLanes] = Lanes::apply(load(in + i)...).raw;
-    store_block(results, out);
+    store_pack(results, out);
   };
-  for_blocks<Out, In...>(step, registers, blocks, ahead, block, std::index_sequence_for<In...>());
+  for_packs<Out, In...>(step, registers, packs, ahead, pack, std::index_sequence_for<In...>());
 }
 
 /// The same on single values, for mixed widths and the portable target. The compiler vectorizes it.
 template <class Lanes, class Out, class... In>
-HWY_FLATTEN void plain_step(const Step& step, const Register* registers, size_t blocks,
+HWY_FLATTEN void plain_step(const Step& step, const Register* registers, size_t packs,
                             Register ahead) {
-  const auto block = [](Out* out, const In*... in) HWY_ATTR {
-    std::array<Out, kBlock> results;  // `out` may be one of the inputs
-    for (size_t i = 0; i < kBlock; ++i) results[i] = static_cast<Out>(Lanes::apply(in[i]...));
+  const auto pack = [](Out* out, const In*... in) HWY_ATTR {
+    std::array<Out, kPack> results;  // `out` may be one of the inputs
+    for (size_t i = 0; i < kPack; ++i) results[i] = static_cast<Out>(Lanes::apply(in[i]...));
     std::copy(results.begin(), results.end(), out);
   };
-  for_blocks<Out, In...>(step, registers, blocks, ahead, block, std::index_sequence_for<In...>());
+  for_packs<Out, In...>(step, registers, packs, ahead, pack, std::index_sequence_for<In...>());
 }

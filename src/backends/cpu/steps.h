@@ -5,26 +5,26 @@
 #include <cstdint>
 #include <vector>
 
-#include "graph/graph.h"
+#include "ir/graph.h"
 
 namespace lanewise::cpu {
 
-/// Steps take whole blocks of elements, so none needs a loop for what is left over.
-inline constexpr size_t kBlock = 32;
+/// Steps take whole packs of elements, so none needs a loop for what is left over.
+inline constexpr size_t kPack = 32;
 inline constexpr size_t kCodes = 256;
 
 /// A node's values for a tile. A predicate is 32 bits, all set or all clear.
 struct Register {
   std::byte* data;
-  /// Bytes from one block to the next: zero for a value that is the same for every element.
+  /// Bytes from one pack to the next: zero for a value that is the same for every element.
   size_t advance;
 };
 
 constexpr int bytes_of(DType type) { return type == DType::Bool ? 4 : size_of(type); }
 
 struct Step;
-/// With each block a step prefetches two lines of `ahead`, so that memory works while it computes.
-using StepFunction = void (*)(const Step& step, const Register* registers, size_t blocks,
+/// With each pack a step prefetches two lines of `ahead`, so that memory works while it computes.
+using StepFunction = void (*)(const Step& step, const Register* registers, size_t packs,
                               Register ahead);
 
 struct Step {

@@ -1,8 +1,8 @@
 #include "backends/cuda/dialect.h"
 
 #include "codegen/expression.h"
-#include "codegen/lower.h"
 #include "core/text.h"
+#include "ir/lower.h"
 
 namespace lanewise::cuda {
 namespace {
@@ -59,9 +59,9 @@ std::string entry(std::string_view shared, int inline_words) {
   const std::string arguments =
       inline_words > 0
           ? text("struct Arguments { u64 words[", inline_words, "]; };\n",
-                 "#define TABLE(i) arguments.words[i]\n#define ROWS 1u\n")
-          : "struct Arguments { const u64* table; u32 rows; };\n"
-            "#define TABLE(i) __ldg(arguments.table + (i))\n#define ROWS arguments.rows\n";
+                 "#define TABLE(i) arguments.words[i]\n#define ITEMS 1u\n")
+          : "struct Arguments { const u64* table; u32 items; };\n"
+            "#define TABLE(i) __ldg(arguments.table + (i))\n#define ITEMS arguments.items\n";
   return text(arguments, "extern \"C\" __global__ void __launch_bounds__(", kThreads,
               ") run(const Arguments arguments) {\n", shared);
 }

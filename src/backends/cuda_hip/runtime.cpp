@@ -132,7 +132,7 @@ void Gpu::launch_all(std::span<const Launch> launches, Address tables, Handle st
   for (const Launch& launch : launches) {
     const Source& source = source_of(launch);
     const Handle function = KernelCache<Handle>::code_of(launch);
-    const std::array<uint64_t, 2> remote{tables, launch.rows};
+    const std::array<uint64_t, 2> remote{tables, launch.items};
     tables += uploaded_bytes(launch);
     const uint64_t* table = source.inline_table ? launch.table.data() : remote.data();
     const uint32_t workgroups = source.workgroups(launch.chunks);

@@ -12,7 +12,7 @@
 namespace lanewise::cuda_hip {
 
 /// A kernel's first argument is the table's words if they are inline, or else its address and its
-/// rows. It may take a second: the number of the launch's first workgroup.
+/// items. It may take a second: the number of the launch's first workgroup.
 class Gpu : public Runtime {
  public:
   std::shared_ptr<void> allocate(size_t bytes) override;

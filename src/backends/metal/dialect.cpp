@@ -19,7 +19,7 @@ typedef long i64;
 typedef float f32;
 typedef uint2 u32x2;
 typedef uint4 u32x4;
-struct Part { u32 rows; u32 first_workgroup; };
+struct Part { u32 items; u32 first_workgroup; };
 #define TO(type, x) static_cast<type>(x)
 #define U64(digits) digits##ul
 #define as_f32 as_type<f32>
@@ -44,7 +44,7 @@ struct Part { u32 rows; u32 first_workgroup; };
 #define store_x2(address, x, y) AT(u32x2, address) = uint2(x, y)
 #define store_x4(address, x, y, z, w) AT(u32x4, address) = uint4(x, y, z, w)
 #define TABLE(i) table[i]
-#define ROWS part.rows
+#define ITEMS part.items
 #define WORKGROUP (part.first_workgroup + workgroup)
 #define THREAD thread_index
 #define EXACT

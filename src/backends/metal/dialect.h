@@ -12,7 +12,7 @@ inline constexpr const char* kKernelName = "run";
 
 /// One dispatch of a launch.
 struct Part {
-  uint32_t rows;
+  uint32_t items;
   uint32_t first_workgroup;
 };
 

@@ -34,7 +34,7 @@ void dispatch(MTL::ComputeCommandEncoder* encoder, const Launch& launch) {
   const uint32_t workgroups = source_of(launch).workgroups(launch.chunks);
   encoder->setComputePipelineState(Kernels::code_of(launch).get());
   for (uint32_t first = 0; first < workgroups; first += kMaxWorkgroups) {
-    const Part part{launch.rows, first};
+    const Part part{launch.items, first};
     encoder->setBytes(&part, sizeof(part), 1);
     encoder->dispatchThreadgroups(MTL::Size(std::min(workgroups - first, kMaxWorkgroups), 1, 1),
                                   MTL::Size(kThreads, 1, 1));

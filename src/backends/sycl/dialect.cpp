@@ -3,8 +3,8 @@
 #include <array>
 
 #include "codegen/expression.h"
-#include "codegen/lower.h"
 #include "core/text.h"
+#include "ir/lower.h"
 
 namespace lanewise::sycl {
 namespace {
@@ -65,9 +65,9 @@ typedef uint4 u32x4;
 std::string entry(std::string_view shared, int inline_words) {
   return text("typedef struct { u64 words[", inline_words > 0 ? inline_words : 2,
               "]; } Arguments;\n",
-              inline_words > 0 ? "#define TABLE(i) arguments.words[i]\n#define ROWS 1u\n"
+              inline_words > 0 ? "#define TABLE(i) arguments.words[i]\n#define ITEMS 1u\n"
                                : "#define TABLE(i) ((__global const u64*)arguments.words[0])[i]\n"
-                                 "#define ROWS ((u32)arguments.words[1])\n",
+                                 "#define ITEMS ((u32)arguments.words[1])\n",
               "__kernel __attribute__((reqd_work_group_size(", kThreads,
               ", 1, 1))) void run(const Arguments arguments) {\n", shared);
 }

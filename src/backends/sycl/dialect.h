@@ -4,7 +4,7 @@
 
 namespace lanewise::sycl {
 
-/// The kernel's one argument: the table's words if they are inline; else its address and its rows.
+/// The kernel's one argument: the table's words if they are inline; else its address and its items.
 /// OpenCL promises 1024 bytes of arguments.
 inline constexpr int kMaxInlineWords = 128;
 

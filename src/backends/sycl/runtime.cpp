@@ -98,7 +98,7 @@ class SyclRuntime : public Runtime {
     std::vector<std::array<uint64_t, 2>> remote(work.launches.size());
     for (size_t k = 0; const Launch& launch : work.launches) {
       const Source& source = source_of(launch);
-      remote[k] = {address_of(table), launch.rows};
+      remote[k] = {address_of(table), launch.items};
       commands.emplace_back(Run{Kernels::code_of(launch).get(), source.workgroups(launch.chunks),
                                 kThreads, source.inline_table ? launch.table : remote[k]});
       table += uploaded_bytes(launch);

@@ -65,7 +65,7 @@ readonly restrict POINTER(8) Table { u64 words[]; };
 #define store_x4(address, x, y, z, w) AtX4(address).held = u32x4(x, y, z, w)
 #define WORKGROUP (gl_WorkGroupID.x + arguments.first_workgroup)
 #define THREAD gl_LocalInvocationID.x
-#define ROWS arguments.rows
+#define ITEMS arguments.items
 #define EXACT precise
 #define BARRIER() barrier()
 #define SHARED(type, name, count) shared type name[count]
@@ -90,7 +90,7 @@ constexpr std::string_view kOnCpus = R"(#define UNROLL [[dont_unroll]]
 
 std::string entry(std::string_view shared, int inline_words) {
   const bool is_inline = inline_words > 0;
-  return text("layout(push_constant) uniform Arguments { u32 first_workgroup; u32 rows; ",
+  return text("layout(push_constant) uniform Arguments { u32 first_workgroup; u32 items; ",
               is_inline ? text("u64 words[", inline_words, "];") : "Table table;",
               " } arguments;\n", "#define TABLE(i) arguments.", is_inline ? "" : "table.",
               "words[i]\n", shared, "layout(local_size_x = ", kThreads, ") in;\nvoid main() {\n");

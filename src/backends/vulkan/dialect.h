@@ -8,7 +8,7 @@ namespace lanewise::vulkan {
 inline constexpr int kDlpackType = -7;
 
 /// The push constants open with two 32-bit words: the number of the dispatch's first workgroup, and
-/// the table's rows. The table's words follow if they are inline, and otherwise its address.
+/// the table's items. The table's words follow if they are inline, and otherwise its address.
 inline constexpr int kHeaderBytes = 8;
 inline constexpr int kLeastPushBytes = 128;
 inline constexpr int kMostPushBytes = 256;

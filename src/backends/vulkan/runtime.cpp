@@ -248,7 +248,7 @@ uint64_t VulkanRuntime::dispatch(VkCommandBuffer commands, std::span<const Launc
 
     const uint64_t workgroups = source.workgroups(launch.chunks);
     for (uint64_t first = 0; first < workgroups; first += limit) {
-      const std::array header{static_cast<uint32_t>(first), launch.rows};
+      const std::array header{static_cast<uint32_t>(first), launch.items};
       vk.CmdPushConstants(commands, layout_, VK_SHADER_STAGE_COMPUTE_BIT, 0, kHeaderBytes, &header);
       vk.CmdDispatch(commands, std::min(limit, workgroups - first), 1, 1);
     }

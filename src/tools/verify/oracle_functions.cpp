@@ -1,0 +1,117 @@
+// Activations and elementary functions, from the C library in a wider type.
+#include <cmath>
+#include <numbers>
+#include <stdexcept>
+
+#include "tools/verify/format.h"
+#include "tools/verify/functions.h"
+
+namespace lanewise::verify {
+namespace {
+
+bool only_selects(Function function) {
+  using enum Function;
+  for (Function selecting : {Clamp, Hardtanh, Threshold, Relu, Relu6, Hardshrink, Abs}) {
+    if (function == selecting) return true;
+  }
+  return false;
+}
+
+template <class T>
+T clamp(T x, T min, T max) {
+  if (std::isnan(min) || std::isnan(max)) return NAN;
+  const T y = x < min ? min : x;
+  return y > max ? max : y;
+}
+
+/// x * gate, where a closed gate wins over an infinite x.
+template <class T>
+T gated(T x, T gate) {
+  return gate == 0 ? std::copysign(T{1}, x) * gate : x * gate;
+}
+
+template <class T>
+T sigmoid(T x) {
+  return x < 0 ? std::exp(x) / (1 + std::exp(x)) : 1 / (1 + std::exp(-x));
+}
+
+template <class T>
+T hardsigmoid(T x) {
+  return clamp<T>(x + 3, 0, 6) / 6;
+}
+
+/// (1 + tanh(u)) / 2, as sigmoid(2u), which does not cancel in the tail.
+template <class T>
+T tanh_gate(T x) {
+  const T scale = std::numbers::sqrt2_v<T> * std::numbers::inv_sqrtpi_v<T>;
+  return sigmoid(2 * scale * (x + T(0.044715L) * x * x * x));
+}
+
+template <class T>
+T apply(Function function, T x, T a, T b) {
+  if (std::isnan(x)) return x;
+  switch (function) {
+    case Function::Clamp:
+    case Function::Hardtanh: return clamp(x, a, b);
+    case Function::Threshold: return x <= a ? b : x;
+    case Function::Relu: return clamp<T>(x, 0, INFINITY);
+    case Function::Relu6: return clamp<T>(x, 0, 6);
+    case Function::LeakyRelu: return x > 0 ? x : gated(x, a);
+    case Function::Hardshrink: return std::abs(x) <= std::abs(a) ? 0 : x;
+    case Function::Abs: return std::abs(x);
+    case Function::Hardswish: return gated(x, hardsigmoid(x));
+    case Function::Hardsigmoid: return hardsigmoid(x);
+    case Function::Gelu: return gated(x, std::erfc(-x / std::numbers::sqrt2_v<T>) / 2);
+    case Function::GeluTanh: return gated(x, tanh_gate(x));
+    case Function::Silu: return gated(x, sigmoid(x));
+    case Function::Sigmoid: return sigmoid(x);
+    case Function::Tanh: return std::tanh(x);
+    case Function::Exp: return std::exp(x);
+    case Function::Expm1: return std::expm1(x);
+    case Function::Log: return std::log(x);
+    case Function::Erf: return std::erf(x);
+  }
+  throw std::invalid_argument("evaluate: unknown function");
+}
+
+Expected evaluate_integer(const Call& call, Element input) {
+  if (!only_selects(call.function)) {
+    throw std::invalid_argument(std::string(name(call.function)) + ": the input is " +
+                                std::string(lanewise::name(input.type)) + ", but must be a float");
+  }
+  // The most negative integer has no opposite, and wraps to itself.
+  const Real x = value_of(input);
+  if (call.function == Function::Abs && x == limits_of(input.type).lowest) return exactly(input);
+  return nearest(apply(call.function, x, call.a, call.b), input.type);
+}
+
+}  // namespace
+
+std::string_view name(Function function) {
+  constexpr std::array<std::string_view, kFunctionCount> names{
+      "clamp", "hardtanh",  "threshold",   "relu", "relu6",     "leaky_relu", "hardshrink",
+      "abs",   "hardswish", "hardsigmoid", "gelu", "gelu_tanh", "silu",       "sigmoid",
+      "tanh",  "exp",       "expm1",       "log",  "erf"};
+  return names[static_cast<int>(function)];
+}
+
+double exact_value(Function function, float x, float a, float b) {
+  return function == Function::LeakyRelu ? apply(function, x, a, b)
+                                         : apply<double>(function, x, a, b);
+}
+
+Expected oracle::evaluate(const Call& call, Element input) {
+  if (!is_float(input.type)) return evaluate_integer(call, input);
+
+  // Scalars and leaky_relu's product are rounded to the compute type first.
+  const bool multiplies = call.function == Function::LeakyRelu;
+  if (input.type == DType::Float64) {
+    const double x = value_of(input), a = call.a, b = call.b;
+    return nearest(multiplies ? apply(call.function, x, a, b) : apply<Real>(call.function, x, a, b),
+                   input.type);
+  }
+  const float x = value_of(input), a = call.a, b = call.b;
+  return nearest(exact_value(call.function, x, a, b), input.type);
+}
+
+}  // namespace lanewise::verify

@@ -1,0 +1,214 @@
+// A trace's arguments and effects.
+#include "trace/trace.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "ir/convert.h"
+#include "ir/machine_type.h"
+
+namespace lanewise {
+namespace {
+
+using Form = ArgumentType::Form;
+
+thread_local Trace* current_trace = nullptr;
+std::atomic<uint32_t> traces_begun = 0;
+
+const ArgumentType& writable_parameter(Value parameter, std::string_view function) {
+  parameter.node();
+  const Trace& trace = Trace::current();
+  if (parameter.parameter() < 0) {
+    fail<TypeError>(function, " writes to a parameter of the kernel, but got a computed value");
+  }
+  const ArgumentType& type = trace.types[parameter.parameter()];
+  if (type.form < Form::Scalar) {
+    fail<TypeError>(trace.label(parameter.parameter()), " is a number, but must be a tensor");
+  }
+  return type;
+}
+
+}  // namespace
+
+Trace::Trace(std::string kernel, std::span<const ArgumentType> types, DType accumulator,
+             Label label)
+    : kernel(std::move(kernel)),
+      types(types),
+      accumulator(accumulator),
+      label(std::move(label)),
+      serial(++traces_begun),
+      outer_(std::exchange(current_trace, this)) {}
+
+Trace::~Trace() { current_trace = outer_; }
+
+Trace& Trace::current() {
+  if (current_trace == nullptr) throw ValueError("a traced value was used outside its kernel");
+  return *current_trace;
+}
+
+Value Trace::argument(int slot) {
+  using Strength = Value::Strength;
+  const ArgumentType& type = types[slot];
+  if (type.form == Form::Absent) return {kNone, DType::Float32, Strength::Number, slot};
+  if (type.form == Form::Constant) {
+    return {graph.constant(type.dtype, type.constant), type.dtype, Strength::Number, slot};
+  }
+  uint8_t depends = kOnCall | (type.per_tensor ? kOnTensor : 0);
+  if (type.form >= Form::Scalar) depends |= kOnDevice;
+  if (type.form >= Form::ZeroDim) depends |= kOnTensor | kOnElement;
+  const Id stored = graph.leaf(Op::Argument, memory_type(type.dtype), slot, depends);
+  const Strength strength = type.form == Form::Number   ? Strength::Number
+                            : type.form == Form::Tensor ? Strength::Tensor
+                                                        : Strength::Scalar;
+  return {from_memory(graph, stored, type.dtype), type.dtype, strength, slot};
+}
+
+Id Trace::running() {
+  return skip == kNone ? graph.constant(DType::Bool, 1) : graph.add(Op::Not, DType::Bool, skip);
+}
+
+void Trace::store(int slot, Value value, DType dtype) {
+  if (is_float(value.dtype()) && !is_float(dtype)) {
+    fail<TypeError>(label(slot), " has dtype ", dtype, ", but the result is ", value.dtype(),
+                    "; that needs an explicit cast");
+  }
+  const bool is_number = value.strength() == Value::Strength::Number;
+  const Id result =
+      is_number ? operand(value, {dtype, Value::Strength::Tensor}) : before_rounding(value, dtype);
+  // An earlier write to a scalar still stands in a call that is skipped between the two.
+  std::erase_if(effects, [&](const Effect& earlier) {
+    const bool by_element = (graph[earlier.condition].depends & kOnElement) != 0;
+    return earlier.slot == slot && (skip == kNone || by_element || earlier.condition == running());
+  });
+  for (Effect& earlier : effects) {
+    if (earlier.slot != slot) continue;
+    earlier.condition = graph.add(Op::And, DType::Bool, earlier.condition, skip);
+  }
+  effects.push_back({slot, to_memory(graph, result, dtype), running()});
+}
+
+Value::Value(int node, DType dtype, Strength strength, int parameter)
+    : node_(node),
+      trace_(Trace::current().serial),
+      parameter_(static_cast<int16_t>(parameter)),
+      dtype_(dtype),
+      strength_(strength) {
+  if (!present()) return;
+  const uint8_t depends = current_graph()[node].depends;
+  const bool mixes_totals = (depends & kOnReduction) == kOnReduction;
+  if (mixes_totals || ((depends & kOnReduction) != 0 && (depends & (kOnElement | kOnChunk)) != 0)) {
+    fail<ValueError>(
+        "a reduction is known only after the pass that makes it; "
+        "give it to a second kernel as a scalar");
+  }
+}
+
+Value::Value(bool constant)
+    : Value(current_graph().constant(DType::Bool, constant), DType::Bool, Strength::Number) {}
+
+Value Value::number(double constant) {
+  const Id node = current_graph().constant(DType::Float64, to_bits(constant));
+  return {node, DType::Float64, Strength::Number};
+}
+
+Value Value::number(int64_t constant) {
+  return {current_graph().constant(DType::Int64, constant), DType::Int64, Strength::Number};
+}
+
+Value Value::number(uint64_t constant) {
+  if (std::in_range<int64_t>(constant)) return number(static_cast<int64_t>(constant));
+  return {current_graph().constant(DType::UInt64, constant), DType::UInt64, Strength::Number};
+}
+
+int Value::node() const {
+  if (!present()) {
+    const bool is_named = parameter_ >= 0 && trace_ == Trace::current().serial;
+    fail<TypeError>(
+        is_named ? Trace::current().label(parameter_) : "an argument that the kernel needs",
+        " is missing");
+  }
+  if (trace_ != Trace::current().serial) fail<ValueError>("a value of another trace was used");
+  return node_;
+}
+
+std::optional<int64_t> Value::constant() const {
+  if (is_float(dtype_) || current_graph()[node()].op != Op::Constant) return {};
+  const Id wide = convert(current_graph(), node(), DType::Int64);
+  return static_cast<int64_t>(current_graph()[wide].imm);
+}
+
+Value::operator bool() const {
+  if (!present()) return false;
+  const Node& truth = current_graph()[convert(current_graph(), node(), DType::Bool)];
+  if (truth.op != Op::Constant) {
+    fail<TypeError>(
+        "a traced value cannot steer an `if`, since the body runs once for all "
+        "elements; use where(condition, a, b)");
+  }
+  return truth.imm != 0;
+}
+
+DType accumulator() { return Trace::current().accumulator; }
+
+void assign(Value parameter, Value value) {
+  const ArgumentType& type = writable_parameter(parameter, "assign");
+  Trace::current().store(parameter.parameter(), value, type.dtype);
+}
+
+void raise_if(Value condition, Value flag) {
+  const ArgumentType& type = writable_parameter(flag, "raise_if");
+  Trace& trace = Trace::current();
+  if (type.form != Form::Scalar) {
+    fail<TypeError>(trace.label(flag.parameter()), " is a flag, so it must be a scalar parameter");
+  }
+  if (type.dtype != DType::Float32 && type.dtype != DType::Int32 && type.dtype != DType::Bool) {
+    refuse_dtype(flag, "a flag must be float32, int32 or bool");
+  }
+  Graph& graph = trace.graph;
+  const Id one = to_memory(graph, graph.constant(DType::Bool, 1), type.dtype);
+  const Id holds = convert(graph, condition.node(), DType::Bool);
+  const Id raised = graph.add(Op::And, DType::Bool, holds, trace.running());
+  // Elements are skipped all together, so theirs needs no test.
+  const bool by_element = (graph[holds].depends & kOnElement) != 0;
+  trace.effects.push_back({flag.parameter(), one, by_element ? holds : raised, true});
+}
+
+void skip_if(Value condition) {
+  Trace& trace = Trace::current();
+  Graph& graph = trace.graph;
+  const Id holds = convert(graph, condition.node(), DType::Bool);
+  if (graph.is_constant(holds, 0)) return;
+  if ((graph[holds].depends & (kOnElement | kOnChunk | kOnReduction)) != 0) {
+    fail<ValueError>("skip_if takes a scalar; to keep some elements as they are, use where");
+  }
+  const auto touches_elements = [&](const Effect& effect) {
+    const uint8_t depends = graph[effect.value].depends | graph[effect.condition].depends;
+    return trace.types[effect.slot].form != Form::Scalar ||
+           (depends & (kOnElement | kOnReduction)) != 0;
+  };
+  if (std::any_of(trace.effects.begin(), trace.effects.end(), touches_elements)) {
+    fail<ValueError>("skip_if must come before any element is written or reduced");
+  }
+  trace.skip = trace.skip == kNone ? holds : graph.add(Op::Or, DType::Bool, trace.skip, holds);
+}
+
+void require(Value condition, Value subject, std::string_view need) {
+  Trace& trace = Trace::current();
+  const Id holds = convert(trace.graph, condition.node(), DType::Bool);
+  const uint8_t depends = trace.graph[holds].depends | trace.graph[subject.node()].depends;
+  if ((depends & kOnDevice) != 0 || trace.graph.is_constant(holds, 1)) return;
+  trace.requirements.push_back({holds, subject.node(), subject.parameter(), std::string(need)});
+}
+
+void refuse_dtype(Value subject, std::string_view need) {
+  const int parameter = subject.parameter();
+  const std::string who = parameter < 0 ? "a value" : Trace::current().label(parameter);
+  subject.node();  // refuses one that is missing
+  if (subject.strength() == Value::Strength::Number) {
+    fail<TypeError>(who, " is a number of type ", subject.dtype(), ", but ", need);
+  }
+  fail<TypeError>(who, " has dtype ", subject.dtype(), ", but ", need);
+}
+
+}  // namespace lanewise
