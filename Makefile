@@ -19,7 +19,7 @@ APT_BUILD += libvulkan-dev glslang-dev spirv-tools
 APT_TEST += mesa-vulkan-drivers vulkan-validationlayers
 
 # PyTorch's wheel also brings the NVRTC that the CUDA back end loads.
-PIP_BUILD := nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.11
+PIP_BUILD := nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.10
 PIP_MODEL := transformers>=4.56
 PIP_TEST := pytest expecttest gfloat onnx $(PIP_MODEL) accelerate lightning
 PIP_LINT := clang-format==14.0.6 clang-tidy==23.1.7 mypy==2.5.0 ruff==0.17.8
@@ -31,6 +31,12 @@ CXX_FILES = $(shell find bench examples include python src tests -name '*.cpp' -
 # AMD's runtime and compiler are tested without a GPU. ROCM may name an installed copy.
 ifeq ($(shell uname -sm; command -v micromamba >/dev/null && echo found),Linux x86_64 found)
 ROCM ?= $(abspath $(VENV))/rocm
+endif
+
+# The oldest NVRTC that is supported, those of PyTorch's wheels for CUDA 12, and the newest.
+ifeq ($(shell uname -sm),Linux x86_64)
+NVRTC := $(abspath $(VENV))/nvrtc
+NVRTCS := $(addprefix $(NVRTC)/,12.0 12.6 12.8 newest)
 endif
 
 # Metal's host code is built against Apple's headers, and runs on the tests' stand-in.
@@ -89,13 +95,14 @@ bench: module
 
 LANEWISE_TEST_DEVICES ?= $(call with_commas,$(TEST_DEVICES))
 test: export LANEWISE_BUILD := $(abspath $(BUILD))
+test: export LANEWISE_TEST_NVRTC := $(NVRTC)
 test: export LANEWISE_TEST_ROCM := $(ROCM)
 # Any message of Vulkan's validation layers fails a test. The last two make lavapipe compile faster.
 test: export VK_INSTANCE_LAYERS ?= VK_LAYER_KHRONOS_validation
 test: export VK_LAYER_SETTINGS_PATH ?= $(CURDIR)/tests/vulkan/vk_layer_settings.txt
 test: export GALLIVM_PERF ?= nopt
 test: export LP_NATIVE_VECTOR_WIDTH ?= 128
-test: test-environment $(BIN)/lanewise $(ROCM)
+test: test-environment $(BIN)/lanewise $(NVRTCS) $(ROCM)
 	cmake --build $(BUILD) -j $(JOBS)
 	$(BIN)/lanewise devices
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
@@ -137,6 +144,9 @@ linters: $(BIN)/pip
 
 $(abspath $(VENV))/rocm:
 	micromamba create --yes --quiet --prefix $@ --channel conda-forge hip-runtime-amd=6.3.3
+
+$(NVRTCS): $(NVRTC)/%: | $(BIN)/pip
+	$(call pip_install,--target=$@ $(if $(filter newest,$*),nvidia-cuda-nvrtc,nvidia-cuda-nvrtc-cu12==$*.*))
 
 %/mlx/include/metal_cpp: | $(BIN)/pip
 	$(call pip_install,--target=$* --platform=macosx_14_0_arm64 --no-deps mlx-metal==0.32.4)

@@ -1,8 +1,7 @@
-"""The generated source: the command that prints it, and NVRTC's opinion of it. No GPU is needed."""
+"""The generated source: the command that prints it, and samples for the vendors' compilers."""
 
-import ctypes
+import functools
 import inspect
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,52 +12,6 @@ import lanewise as lw
 from lanewise import _cli, _emit
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "python"
-
-
-@pytest.fixture(scope="module")
-def nvrtc():
-    """Compiles a source for a target, as far as machine code."""
-    found = [
-        path for folder in sys.path for path in Path(folder).glob("nvidia/*/lib/libnvrtc.so.*")
-    ]
-    assert found, "NVRTC is missing: install PyTorch for CUDA, or nvidia-cuda-nvrtc"
-    for builtins in found[0].parent.glob("libnvrtc-builtins.so.*"):
-        ctypes.CDLL(str(builtins))
-    library = ctypes.CDLL(str(found[0]))
-
-    def build(source, target):
-        program, size = ctypes.c_void_p(), ctypes.c_size_t()
-        assert not library.nvrtcCreateProgram(
-            ctypes.byref(program), source.encode(), b"test.cu", 0, None, None
-        )
-        options = [f"-arch={target}".encode(), b"--fmad=false", b"--std=c++17"]
-        failed = library.nvrtcCompileProgram(program, 3, (ctypes.c_char_p * 3)(*options))
-        library.nvrtcGetProgramLogSize(program, ctypes.byref(size))
-        log = ctypes.create_string_buffer(size.value)
-        library.nvrtcGetProgramLog(program, log)
-        library.nvrtcDestroyProgram(ctypes.byref(program))
-        assert not failed, f"{target}: {log.value.decode()}\n{source}"
-
-    return build
-
-
-def test_nvrtc_refuses_what_a_target_lacks(nvrtc):
-    [source] = _emit.sources("cast", "cuda", "sm_90", dtype="float8_e4m3fn")
-    with pytest.raises(AssertionError, match="sm_75"):
-        nvrtc(source, "sm_75")
-
-
-def compile_for_both(nvrtc, sources_for):
-    for target in "sm_75", "sm_90":
-        sources = sources_for(target)
-        assert sources
-        for source in sources:
-            nvrtc(source, target)
-
-
-@pytest.mark.parametrize("name", _emit.builtins())
-def test_every_operation_compiles(name, nvrtc):
-    compile_for_both(nvrtc, lambda target: _emit.sources(name, "cuda", target))
 
 
 @pytest.mark.parametrize("name", lw._core.built_in_rules())
@@ -107,14 +60,28 @@ VARIANTS = {
     "uint64": lambda: integers(empty(9, dtype="uint64"), 3),
     "fp8": lambda: lw.tanh(empty(9, dtype="float8_e4m3fn")),
     "to fp8": lambda: lw.cast(empty(9, dtype="bfloat16"), "float8_e5m2", saturate=True),
+    "to fp8, overflowing": lambda: lw.cast(empty(9, dtype="bfloat16"), "float8_e4m3fn"),
+    "from fp8": lambda: lw.cast(empty(9, dtype="float8_e4m3fn"), "float32"),
     "stochastic": lambda: lw.cast(empty(9), "bfloat16", "stochastic"),
     "quantized": lambda: lw.gelu(lw.Quantized(empty(9, dtype="int8"), 0.1, 3)),
 }
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_every_variant_compiles(name, nvrtc):
-    compile_for_both(nvrtc, lambda target: lw._core.sources_of(VARIANTS[name], "cuda", target))
+@functools.cache
+def every_source(backend, target=""):
+    """The kernels of every operation, and of each variant."""
+    launches = [_emit.sources(name, backend, target) for name in _emit.builtins()]
+    launches += [lw._core.sources_of(call, backend, target) for call in VARIANTS.values()]
+    assert all(launches)
+    return list(dict.fromkeys(source for sources in launches for source in sources))
+
+
+def one_unit(sources):
+    """CUDA or HIP kernels as one source, since much of a compiler's time goes to starting up."""
+    return "".join(
+        f"namespace kernel{k} {{\n{source}}}\n".replace('extern "C" ', "")
+        for k, source in enumerate(sources)
+    )
 
 
 def test_every_public_operation_can_be_emitted():

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import lanewise as lw
-from lanewise import _emit
-from test_emit import VARIANTS, empty
+from test_emit import empty, every_source, one_unit
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("LANEWISE_BUILD", ROOT / "build"))
@@ -27,14 +26,9 @@ def rocm(monkeypatch):
 
 
 def hiprtc(sources, target):
-    """One code object for all the kernels, since most of hipRTC's time goes to its own header."""
-    unit = "".join(
-        f"namespace kernel{k} {{\n{source}}}\n".replace('extern "C" ', "")
-        for k, source in enumerate(sources)
-    )
-    done = subprocess.run(
-        [BUILD / "tests/hip/hip_compile", target], input=unit.encode(), capture_output=True
-    )
+    """One code object for all the kernels."""
+    command = [BUILD / "tests/hip/hip_compile", target]
+    done = subprocess.run(command, input=one_unit(sources).encode(), capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout
 
@@ -50,10 +44,7 @@ def section(elf, name):
 
 @pytest.mark.parametrize("target", WAVEFRONTS)
 def test_every_operation_compiles(rocm, target):
-    sources = [source for name in _emit.builtins() for source in _emit.sources(name, "hip", target)]
-    for call in VARIANTS.values():
-        sources += lw._core.sources_of(call, "hip", target)
-    sources = list(dict.fromkeys(sources))
+    sources = every_source("hip", target)
     # The kernel descriptors of LLVM's "User Guide for AMDGPU Backend".
     descriptors = list(
         struct.iter_unpack("4xI40xI4xH6x", section(hiprtc(sources, target), b".rodata"))

@@ -17,10 +17,14 @@ _BACKENDS = {"cpu": "cpu", "cuda": "hip" if torch.version.hip else "cuda", "xpu"
 
 
 @functools.cache
-def _has_backend(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return True
-    return f"{_BACKENDS.get(device.type)}:{device.index}" in map(str, _core.devices())
+def _why_no_backend(device: torch.device) -> str | None:
+    if device.type not in _BACKENDS:
+        return f"{device} has no back end"
+    try:  # this opens the one device, where a list of devices would load every driver
+        _core.scratch_bytes(f"{_BACKENDS[device.type]}:{device.index or 0}")
+    except (RuntimeError, ValueError) as error:
+        return f"{device} has no back end ({error})"
+    return None
 
 
 def why_unsupported(tensors: Iterable[torch.Tensor]) -> str | None:
@@ -33,8 +37,8 @@ def why_unsupported(tensors: Iterable[torch.Tensor]) -> str | None:
             return "a tensor is sparse"
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return f"a {type(tensor).__name__} is not plain memory"
-        if not _has_backend(tensor.device):
-            return f"{tensor.device} has no back end (`lanewise devices` says why)"
+        if (reason := _why_no_backend(tensor.device)) is not None:
+            return reason
     return None
 
 

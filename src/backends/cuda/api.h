@@ -1,7 +1,5 @@
-// The parts of CUDA's driver and of NVRTC that are used, loaded at run time.
+// The parts of CUDA's driver that are used, loaded at run time.
 #pragma once
-
-#include <string>
 
 #include "backends/cuda_hip/api.h"
 
@@ -39,11 +37,5 @@ class Driver final : public cuda_hip::Driver {
 
 /// Loads and starts the driver, or throws a DeviceError that says what is missing.
 const Driver& driver();
-
-/// Machine code for an architecture such as 90, or PTX if NVRTC is older than the GPU.
-std::string compile(const std::string& source, int architecture);
-
-/// "NVRTC 13.0".
-std::string compiler_name();
 
 }  // namespace lanewise::cuda

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/api.h"
 #include "backends/cuda/dialect.h"
+#include "backends/cuda/nvrtc.h"
 #include "backends/cuda_hip/runtime.h"
 #include "core/text.h"
 #include "lanewise/error.h"
@@ -12,29 +13,42 @@ namespace lanewise {
 namespace cuda {
 namespace {
 
+enum Attribute : uint8_t { kMajor = 75, kMinor = 76, kMemoryPools = 115 };
+
+/// 90 for sm_90.
+int architecture_of(int index) {
+  int device = 0;
+  int major = 0;
+  int minor = 0;
+  driver().check(driver().device(&device, index), "opening the device");
+  driver().check(driver().device_attribute(&major, kMajor, device), "querying the device");
+  driver().check(driver().device_attribute(&minor, kMinor, device), "querying the device");
+  return 10 * major + minor;
+}
+
 class CudaRuntime final : public cuda_hip::Gpu {
  public:
   explicit CudaRuntime(int index)
       : Gpu(driver(), index, std::numeric_limits<int32_t>::max()),
-        architecture_(10 * attribute(kMajor) + attribute(kMinor)) {
+        architecture_(architecture_of(index)),
+        target_(target_for(architecture_)) {
     if (attribute(kMemoryPools) != 0) use_memory_pools();
     driver().check(driver().retain_context(&context_, device()), "opening the device");
   }
 
   std::string description() const override {
-    return text(describe(text("sm_", architecture_)), ", ", compiler_name());
+    return text(describe(text("sm_", architecture_)), ", ", target_.name(),
+                target_.architecture == architecture_ ? "" : " for " + target_.option());
   }
 
   bool converts(const CastSpec& spec, bool uncorrected) const override {
-    return cuda::converts(spec, uncorrected, architecture_);
+    return cuda::converts(spec, uncorrected, target_.architecture);
   }
 
  protected:
-  Dialect dialect() const override { return cuda::dialect(architecture_); }
+  Dialect dialect() const override { return cuda::dialect(target_.architecture); }
 
-  std::string build(const std::string& source) const override {
-    return cuda::compile(source, architecture_);
-  }
+  std::string build(const std::string& source) const override { return target_.compile(source); }
 
   int enter() const override {
     Handle found = nullptr;
@@ -49,9 +63,8 @@ class CudaRuntime final : public cuda_hip::Gpu {
   }
 
  private:
-  enum Attribute : uint8_t { kMajor = 75, kMinor = 76, kMemoryPools = 115 };
-
   int architecture_;
+  Target target_;
   Handle context_ = nullptr;
 };
 
@@ -59,8 +72,15 @@ int count() {
   int devices = 0;
   driver().check(driver().device_count(&devices), "counting the devices");
   if (devices == 0) throw DeviceError("NVIDIA's driver found no GPU");
-  compiler_name();  // without a compiler no kernel can run
-  return devices;
+  // Without a compiler no kernel can run. One GPU that lacks it must not hide the others.
+  for (int index = 0;; ++index) {
+    try {
+      target_for(architecture_of(index));
+      return devices;
+    } catch (const DeviceError&) {
+      if (index + 1 == devices) throw;
+    }
+  }
 }
 
 std::string emit(const Program& program, std::string_view target) {
