@@ -7,6 +7,8 @@ import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from lanewise import _versions
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -73,6 +75,12 @@ def numpy_view(tensor: Tensor, address: int, writable: bool) -> np.ndarray[Any, 
 
 def is_torch(x: object) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+
+
+def why_outdated(x: object) -> str | None:
+    """An old PyTorch's tensor would pass for any DLPack tensor, without gradients or a stream."""
+    reason = _versions.why_too_old("torch") if is_torch(x) else None
+    return reason and f"is a PyTorch tensor, for which lanewise {reason}"
 
 
 def is_compiling() -> bool:

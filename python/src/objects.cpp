@@ -191,6 +191,9 @@ Tensor to_tensor(nb::handle object) {
     throw TypeError(text("is a ", nb::inst_name(object).c_str(),
                          ", but must be a tensor; lanewise.asarray makes one from plain data"));
   }
+  if (const nb::object why = interop().attr("why_outdated")(object); !why.is_none()) {
+    throw TypeError(nb::cast<std::string>(why));
+  }
   try {
     return dlpack::from_object(object.ptr());
   } catch (const nb::python_error& error) {

@@ -1,5 +1,6 @@
 """Drop-in replacements for PyTorch's optimizers, loss scaler and gradient clipping."""
 
+from lanewise.torch import _check_version  # noqa: F401
 from lanewise.torch._clip import (
     clip_grad_norm_,
     clip_grad_value_,

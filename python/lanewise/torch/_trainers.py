@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from lanewise import _versions
 from lanewise.torch._optimizer import FusedOptimizer
 
 Target = TypeVar("Target")
@@ -25,6 +26,7 @@ def fuse_step(target: Target, **options: Any) -> Target:
             f"fuse_step: target is a {type(target).__name__}, but must be a Hugging Face Trainer "
             "or an Accelerator"
         )
+    _check_versions(accelerator, is_trainer=accelerator is not target)
     from lanewise.torch import _accelerate
 
     _accelerate.check(accelerator)
@@ -36,6 +38,14 @@ def fuse_step(target: Target, **options: Any) -> Target:
         )
     _accelerate.install(accelerator)
     return target
+
+
+def _check_versions(accelerator: Any, is_trainer: bool) -> None:
+    _versions.require("fuse_step", "accelerate")
+    if accelerator.distributed_type.value == "FSDP":
+        _versions.require("fuse_step under FSDP", "accelerate", "1.6")
+    if is_trainer and "transformers" in sys.modules:
+        _versions.require("fuse_step", "transformers")
 
 
 def _check_own_optimizer(trainer: Any) -> bool:
