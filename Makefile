@@ -21,7 +21,7 @@ APT_TEST += mesa-vulkan-drivers vulkan-validationlayers
 # PyTorch's wheel also brings the NVRTC that the CUDA back end loads.
 PIP_BUILD := nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.10
 PIP_MODEL := transformers>=4.56
-PIP_TEST := pytest expecttest gfloat onnx $(PIP_MODEL) accelerate lightning
+PIP_TEST := pytest mypy==2.5.0 cloudpickle expecttest gfloat onnx $(PIP_MODEL) accelerate lightning
 PIP_LINT := clang-format==14.0.6 clang-tidy==23.1.7 mypy==2.5.0 ruff==0.17.8
 
 BIN := $(abspath $(VENV))/bin
@@ -118,7 +118,7 @@ lint-format: linters
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 
-lint-python: environment linters
+lint-python: module linters
 	$(BIN)/ruff check
 	$(BIN)/mypy
 

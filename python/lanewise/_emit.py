@@ -8,13 +8,14 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import lanewise
 from lanewise import _core
 from lanewise._kernel import Kernel, join_sources
+from lanewise._operation import FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -81,29 +82,23 @@ def _dequantize(codes: _core.Tensor, scale: float, zero_point: int) -> Any:
     return lanewise.dequantize(lanewise.Quantized(codes, scale, zero_point))
 
 
+def _samples_of(function: _core.Function) -> Iterator[tuple[str, Any]]:
+    for parameter in function._parameters:
+        sample = parameter.get("sample")
+        if parameter["kind"] == "tensor" and isinstance(sample, str | None):
+            yield parameter["name"], _Operand(sample)
+        elif sample is not None:
+            yield parameter["name"], sample
+
+
 def builtins() -> dict[str, _Operation]:
     x, one = _Operand(), _Operand("float32", ())
-    unary = (
-        "abs ceil erf exp expm1 floor gelu hardshrink hardsigmoid hardswish hardtanh isfinite "
-        "isnan leaky_relu log relu relu6 round rsqrt sigmoid sign silu sqrt tanh"
-    )
-    samples: dict[str, dict[str, Any]] = {name: {"x": x} for name in unary.split()}
-    samples |= {
-        "bitcast": {"x": x, "dtype": "int32"},
-        "cast": {"x": x, "dtype": "bfloat16"},
-        "clamp": {"x": x, "min": 0, "max": 1},
+    samples: dict[str, dict[str, Any]] = {
         "clip_grad_norm_": {"grads": x, "max_norm": 1.0},
         "clip_grad_value_": {"grads": x, "clip_value": 1.0},
         "clip_grads_with_norm_": {"grads": x, "max_norm": 1.0, "total_norm": one},
-        "fma": {"a": x, "b": x, "c": x},
-        "join_words": {"high": _Operand("uint32"), "low": _Operand("uint32")},
-        "lerp": {"start": x, "end": x, "weight": 0.5},
-        "max": {"a": x, "b": x},
-        "min": {"a": x, "b": x},
         "norm": {"tensors": x},
         "quantize": {"x": x, "scale": 0.1, "zero_point": 0, "dtype": "int8"},
-        "split_words": {"x": _Operand("float64")},
-        "threshold": {"x": x, "threshold": 0, "value": 0},
         "unscale_": {"grads": x, "found_inf": one, "inv_scale": one},
         "update_scale_": {
             "scale": _Operand(shape=()),
@@ -113,8 +108,10 @@ def builtins() -> dict[str, _Operation]:
             "backoff_factor": 0.5,
             "growth_interval": 2000,
         },
-        "where": {"condition": _Operand("bool"), "a": x, "b": x},
     }
+    for name, function in FUNCTIONS.items():
+        if not function._in_place:
+            samples[name] = dict(_samples_of(function))
     table = {name: _Operation(getattr(lanewise, name), samples[name]) for name in samples}
     codes = {"codes": _Operand("int8"), "scale": 0.1, "zero_point": 0}
     table["dequantize"] = _Operation(_dequantize, codes)

@@ -52,7 +52,6 @@ class Kernel(_core.Kernel):
         self._key = _operation.register(self)
 
     __call__ = _operation.call
-    _native = _core.Kernel.__call__
 
     def emit(self, *tensors: Any, backend: str, **scalars: Any) -> str:
         """The source that a back end would compile for this call, which is checked but not run."""

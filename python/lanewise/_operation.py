@@ -1,28 +1,13 @@
-"""Where a call turns to PyTorch's autograd or compiler. PyTorch is imported only then."""
+"""The built-in functions of the core's registry, and how torch.compile calls them."""
 
 from __future__ import annotations
 
-import ast
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from lanewise import _core, _interop
-
-UNARY = "ceil erf exp expm1 floor isfinite isnan log round rsqrt sign sqrt".split()  # noqa: SIM905
-PLAIN_ACTIVATIONS = "abs hardsigmoid hardswish relu relu6 sigmoid silu tanh".split()  # noqa: SIM905
-_ACTIVATIONS = [
-    *PLAIN_ACTIVATIONS,
-    "clamp",
-    "gelu",
-    "hardshrink",
-    "hardtanh",
-    "leaky_relu",
-    "threshold",
-]
-_OTHERS = ["cast", "fma", "lerp", "max", "min", "where"]
 
 #: A compiled graph names an operation by its key here.
 by_key: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -36,43 +21,38 @@ def register(operation: Any) -> str:
 
 
 def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The `__call__` of functions and kernels. `_core.shorten_calls` skips it where it can."""
-    if _interop.is_compiling():
+    """The `__call__` that torch.compile reads. `_core.shorten_calls` lets other calls skip it."""
+    if _interop.is_compiling() and self._key is not None:
         from lanewise._autograd.compiled import call_by_key
 
         return call_by_key(self._key, args, kwargs)
-    if _core.needs_pytorch(args, kwargs):
-        import lanewise._autograd.calls as calls
-
-        return calls.call(self, args, kwargs)
-    return self._native(*args, **kwargs)
+    return self._call(args, kwargs)
 
 
-class Function(_core.VectorCallable):
+class Function(_core.Function):
     """A built-in element-wise function."""
 
     __call__ = call
 
     def __init__(self, name: str) -> None:
-        self._native = getattr(_core, name)
+        super().__init__(name)
         self.__name__ = self.__qualname__ = name
         self.__module__ = "lanewise"
-        self.__doc__ = self._native.__doc__
-        self._key = register(self)
+        self._summary = f"{name[:-1]} in place. It returns x." if self._in_place else self._doc
+        self.__doc__ = f"{name}{self.__signature__}\n\n{self._summary}"
+        # Without a key, a call breaks a compiled graph.
+        self._key = register(self) if self._is_differentiable else None
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """From the first line of the native function's help."""
-        header = self._native.__doc__.partition("\n")[0]
-        found: Any = ast.parse(f"def {header}: ...").body[0]
-        args, make = found.args, inspect.Parameter
-        defaults = [make.empty] * (len(args.args) - len(args.defaults))
-        defaults += map(ast.literal_eval, args.defaults + args.kw_defaults)
-        kinds = [make.POSITIONAL_OR_KEYWORD] * len(args.args) + [make.KEYWORD_ONLY] * len(
-            args.kwonlyargs
-        )
-        rows = zip(args.args + args.kwonlyargs, kinds, defaults, strict=True)
-        return inspect.Signature([make(x.arg, kind, default=value) for x, kind, value in rows])
+        make = inspect.Parameter
+        parameters = [
+            make(p["name"], make.POSITIONAL_OR_KEYWORD, default=p.get("default", make.empty))
+            for p in self._parameters
+        ]
+        if not self._in_place:
+            parameters.append(make("out", make.KEYWORD_ONLY, default=None))
+        return inspect.Signature(parameters)
 
     def __repr__(self) -> str:
         return f"<function lanewise.{self.__name__}>"
@@ -81,22 +61,18 @@ class Function(_core.VectorCallable):
         return self.__name__
 
 
-class _Norm(Function):
-    def __call__(
-        self, tensors: Any, ord: float = 2, per_tensor: bool = False, *, out: Any = None
-    ) -> Any:
-        if _core.needs_pytorch((tensors, out), {}):
-            from lanewise._autograd.norm import norm
-
-            return norm(tensors, ord, per_tensor, out)
-        return self._native(tensors, ord, per_tensor, out=out)
-
-
 _core.shorten_calls(Function)
-_core.shorten_calls(_Norm)
+
+FUNCTIONS = {name: Function(name) for name in _core.function_names()}
 
 
-def functions() -> dict[str, Callable[..., Any]]:
-    """The package's differentiable functions, which take the place of the native ones."""
-    names = *UNARY, *_ACTIVATIONS, *(f"{name}_" for name in _ACTIVATIONS), *_OTHERS
-    return {"norm": _Norm("norm"), **{name: Function(name) for name in names}}
+def norm(tensors: Any, ord: float = 2, per_tensor: bool = False, *, out: Any = None) -> Any:
+    """The norm of all elements together (0-d), or of each tensor (1-d), on their device."""
+    if _core.needs_pytorch(tensors) or (out is not None and _core.needs_pytorch(out)):
+        from lanewise._autograd.norm import norm
+
+        return norm(tensors, ord, per_tensor, out)
+    return _core.norm(tensors, ord, per_tensor, out)
+
+
+norm.__module__ = "lanewise"

@@ -1,11 +1,11 @@
-// What lanewise._autograd builds on: recorded graphs, their derivatives, and a way past Python for
-// the calls that need neither.
+// What lanewise._autograd builds on: recorded graphs, their derivatives, and the way there.
+#include "autograd.h"
+
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <array>
-#include <cstddef>
 
 #include "autodiff/slopes.h"
 #include "caller.h"
@@ -16,79 +16,6 @@ namespace lanewise {
 namespace {
 
 using namespace nb::literals;
-
-bool needs_pytorch(nb::handle object) {
-  PyObject* const raw = object.ptr();
-  if (PyFloat_CheckExact(raw) || PyLong_CheckExact(raw) || raw == Py_None) return false;
-  return Caller::needs_pytorch(object);
-}
-
-bool any_needs_pytorch(nb::handle positional, nb::handle named) {
-  for (const nb::handle argument : nb::borrow<nb::tuple>(positional)) {
-    if (needs_pytorch(argument)) return true;
-  }
-  PyObject* argument = nullptr;
-  for (Py_ssize_t at = 0; named.is_valid() && PyDict_Next(named.ptr(), &at, nullptr, &argument);) {
-    if (needs_pytorch(argument)) return true;
-  }
-  return false;
-}
-
-/// Hands `self._native`, or `self.__call__` if an argument needs PyTorch, to `call`.
-template <class Test, class Call>
-PyObject* route(PyObject* self, Test is_for_pytorch, Call call) {
-  static PyObject* const native = PyUnicode_InternFromString("_native");
-  static PyObject* const general = PyUnicode_InternFromString("__call__");
-  try {
-    return call(nb::getattr(self, is_for_pytorch() ? general : native).ptr());
-  } catch (nb::python_error& error) {
-    error.restore();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
-}
-
-PyObject* route_tuple(PyObject* self, PyObject* positional, PyObject* named) {
-  return route(
-      self, [&] { return any_needs_pytorch(positional, named); },
-      [&](PyObject* target) { return PyObject_Call(target, positional, named); });
-}
-
-PyObject* route_vector(PyObject* self, PyObject* const* items, size_t count, PyObject* names) {
-  const Py_ssize_t all = PyVectorcall_NARGS(count) + (names != nullptr ? Py_SIZE(names) : 0);
-  return route(
-      self, [&] { return std::any_of(items, items + all, needs_pytorch); },
-      [&](PyObject* target) { return PyObject_Vectorcall(target, items, count, names); });
-}
-
-/// A base whose instances can be called without a tuple and a dict being made.
-nb::object vector_callable() {
-  struct Instance {
-    PyObject head;
-    vectorcallfunc call;
-  };
-  const newfunc make = [](PyTypeObject* type, PyObject*, PyObject*) {
-    PyObject* const self = type->tp_alloc(type, 0);
-    if (self != nullptr) reinterpret_cast<Instance*>(self)->call = route_vector;
-    return self;
-  };
-  std::array slots{PyType_Slot{Py_tp_new, reinterpret_cast<void*>(make)}, PyType_Slot{}};
-  PyType_Spec spec{"lanewise._core.VectorCallable", sizeof(Instance), 0,
-                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots.data()};
-  nb::object type = nb::steal(PyType_FromSpec(&spec));
-  if (!type.is_valid()) throw nb::python_error();
-  reinterpret_cast<PyTypeObject*>(type.ptr())->tp_vectorcall_offset = offsetof(Instance, call);
-  return type;
-}
-
-// torch.compile can read only a __call__ that is written in Python, but its frame would add a
-// fifth to a small call. So the method stays in the class, and the interpreter's slots skip it.
-void shorten_calls(const nb::type_object& given) {
-  auto* const type = reinterpret_cast<PyTypeObject*>(given.ptr());
-  type->tp_call = route_tuple;
-  if (type->tp_vectorcall_offset > 0) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-}
 
 std::vector<Value> to_values(nb::handle sequence) {
   std::vector<Value> values;
@@ -165,16 +92,40 @@ void bind_recording(nb::module_& module) {
 
 }  // namespace
 
+std::optional<nb::object> turn_to_pytorch(nb::handle callable, const KernelCall& call) {
+  const auto needs_it = [](nb::handle object) {
+    PyObject* const raw = object.ptr();
+    if (raw == Py_None || PyFloat_CheckExact(raw) || PyLong_CheckExact(raw)) return false;
+    return Caller::needs_pytorch(object);
+  };
+  if (std::ranges::none_of(call.arguments, needs_it) && !needs_it(call.out) &&
+      !needs_it(call.skip_if)) {
+    return {};
+  }
+  static PyObject* in_python = nullptr;
+  if (in_python == nullptr) {
+    in_python =
+        nb::getattr(nb::module_::import_("lanewise._autograd.calls"), "call").release().ptr();
+  }
+  nb::list arguments;
+  for (const nb::handle argument : call.arguments) arguments.append(argument);
+  return nb::handle(in_python)(callable, nb::cast(&call.kernel, nb::rv_policy::reference),
+                               arguments, call.out, call.skip_if, call.in_place);
+}
+
 void bind_autograd(nb::module_& module) {
   bind_argument_type(module);
   bind_recording(module);
   module.def("gradients", [](nb::handle results, nb::handle seeds, nb::handle inputs) {
     return to_list(gradients(to_values(results), to_values(seeds), to_values(inputs)));
   });
-  module.def("needs_pytorch", any_needs_pytorch);
-  module.attr("VectorCallable") = vector_callable();
-  module.def("shorten_calls", shorten_calls,
-             "Sends a class's calls straight to `_native`, unless an argument needs PyTorch.");
+  module.def("needs_pytorch", Caller::needs_pytorch, "argument"_a.none());
+  nb::class_<Kernel>(module, "Formula")
+      .def_prop_ro("tensors", [](const Kernel& self) { return self.definition().tensors; })
+      .def_prop_ro("scalars", [](const Kernel& self) { return self.definition().scalars; })
+      .def("trace", [](const Kernel& self, nb::handle arguments) {
+        return self.definition().body(to_values(arguments)).at(0);
+      });
 }
 
 }  // namespace lanewise

@@ -7,6 +7,8 @@
 #include <memory>
 #include <utility>
 
+#include "autograd.h"
+#include "callable.h"
 #include "caller.h"
 #include "core/text.h"
 #include "lanewise/step.h"
@@ -69,36 +71,50 @@ class KernelCaller : public Caller {
   size_t shift_ = 0;
 };
 
-class PythonKernel {
+/// The body's parameters, and then out and skip_if.
+std::vector<Callable::Parameter> parameters_of(const std::vector<std::string>& tensors,
+                                               const std::vector<std::string>& scalars,
+                                               const nb::dict& defaults) {
+  std::vector<Callable::Parameter> all;
+  for (const auto& names : {tensors, scalars}) {
+    for (const std::string& name : names) {
+      const nb::str key(name.c_str());
+      all.emplace_back(name, defaults.contains(key) ? nb::object(defaults[key]) : nb::object());
+    }
+  }
+  all.emplace_back("out", nb::none());
+  all.emplace_back("skip_if", nb::none());
+  return all;
+}
+
+class PythonKernel : public Callable {
  public:
   PythonKernel(const std::string& name, const std::vector<std::string>& tensors,
                const std::vector<std::string>& scalars, const nb::dict& defaults)
-      : kernel_({name, tensors, scalars, [this](auto values) { return trace(values); }}),
-        parameters_(tensors.size() + scalars.size()) {
-    for (const auto& names : {tensors, scalars, {"out", "skip_if"}}) {
-      for (const std::string& keyword : names) {
-        const nb::object key = nb::steal(PyUnicode_InternFromString(keyword.c_str()));
-        keywords_.push_back(key);
-        defaults_.push_back(defaults.contains(key) ? nb::object(defaults[key]) : nb::object());
-      }
+      : Callable(name, parameters_of(tensors, scalars, defaults), tensors.size(), "tensors",
+                 "scalars"),
+        kernel_({name, tensors, scalars, [this](auto values) { return trace(values); }}),
+        parameters_(tensors.size() + scalars.size()) {}
+
+  nb::object call(nb::handle self, std::span<const nb::handle> objects) const override {
+    const KernelCall call{kernel_, objects.first(parameters_), objects[parameters_],
+                          objects[parameters_ + 1]};
+    if (!is_traced(call.arguments)) {
+      if (std::optional<nb::object> result = turn_to_pytorch(self, call)) return *result;
+      return launch(call.arguments, call.out, call.skip_if);
     }
-    defaults_[parameters_] = defaults_[parameters_ + 1] = nb::none();
-  }
-  PythonKernel(const PythonKernel&) = delete;
-  PythonKernel& operator=(const PythonKernel&) = delete;
-
-  nb::object call(const nb::args& positional, const nb::kwargs& named) const {
-    std::array<nb::handle, kMaxParameters + 2> objects;
-    match(positional, named, objects);
-    const std::span arguments(objects.data(), parameters_);
-    const nb::handle out = objects[parameters_];
-    const nb::handle skip_if = objects[parameters_ + 1];
-    if (!is_traced(arguments)) return launch(arguments, out, skip_if);
-
-    if (!out.is_none() || !skip_if.is_none()) fail("takes no out= or skip_if= inside a kernel");
+    if (!call.out.is_none() || !call.skip_if.is_none()) {
+      fail("takes no out= or skip_if= inside a kernel");
+    }
     nb::list values;
-    for (const nb::handle argument : arguments) values.append(for_body(to_value(argument)));
-    return nb::find(this).attr("_run_body")(values);
+    for (const nb::handle argument : call.arguments) values.append(for_body(to_value(argument)));
+    return self.attr("_run_body")(values);
+  }
+
+  /// A call on tensors that PyTorch does not see.
+  nb::object call_natively(const std::vector<nb::handle>& arguments, nb::handle out,
+                           nb::handle skip_if) const {
+    return launch(arguments, out, skip_if);
   }
 
   /// The kernel as an optimizer's rule, which must not outlive it.
@@ -136,41 +152,6 @@ class PythonKernel {
   }
 
  private:
-  template <class Error = TypeError, class... Parts>
-  [[noreturn]] void fail(const Parts&... parts) const {
-    throw Error(text(kernel_.definition().name, ": ", parts...));
-  }
-
-  std::string keyword(size_t slot) const { return nb::cast<std::string>(keywords_[slot]); }
-
-  size_t slot_of(nb::handle key) const {
-    auto found = std::ranges::find_if(keywords_, [&](nb::handle own) { return own.is(key); });
-    if (found == keywords_.end()) {
-      found = std::ranges::find_if(keywords_, [&](nb::handle own) { return own.equal(key); });
-    }
-    if (found == keywords_.end()) fail("has no parameter named ", nb::str(key).c_str());
-    return found - keywords_.begin();
-  }
-
-  /// Gives each parameter its object, and then out and skip_if theirs.
-  void match(const nb::args& positional, const nb::kwargs& named,
-             std::span<nb::handle> objects) const {
-    const size_t tensors = kernel_.definition().tensors.size();
-    if (positional.size() > tensors) {
-      fail("takes ", tensors, " tensors, but got ", positional.size(), "; scalars go by keyword");
-    }
-    for (size_t slot = 0; const nb::handle object : positional) objects[slot++] = object;
-    for (const auto [key, object] : named) {
-      const size_t slot = slot_of(key);
-      if (objects[slot].is_valid()) fail(keyword(slot), " is given twice");
-      objects[slot] = object;
-    }
-    for (size_t slot = 0; slot < keywords_.size(); ++slot) {
-      if (!objects[slot].is_valid()) objects[slot] = defaults_[slot];
-      if (!objects[slot].is_valid()) fail(keyword(slot), " is missing");
-    }
-  }
-
   /// Keeps the graph: run again for a derivative, the body might read globals that have changed.
   std::vector<Value> trace(std::span<const Value> arguments) const {
     const Id skip = Trace::current().skip;
@@ -218,9 +199,9 @@ class PythonKernel {
       }
       return caller.argument(object);
     } catch (const TypeError& error) {
-      fail("an entry of ", keyword(slot), " ", error.what());
+      fail("an entry of ", name_of(slot), " ", error.what());
     } catch (const ValueError& error) {
-      fail<ValueError>(keyword(slot), ": ", error.what());
+      fail<ValueError>(name_of(slot), ": ", error.what());
     }
   }
 
@@ -267,9 +248,6 @@ class PythonKernel {
 
   Kernel kernel_;
   size_t parameters_;
-  // The parameters', and then out's and skip_if's.
-  std::vector<nb::object> keywords_;
-  std::vector<nb::object> defaults_;
   // The interpreter lock guards it.
   mutable std::map<Recording::Key, std::shared_ptr<Recording>> recordings_;
 };
@@ -279,7 +257,8 @@ class PythonKernel {
 bool in_python_body() { return running_bodies > 0; }
 
 bool is_traced(std::span<const nb::handle> arguments) {
-  const auto is_value = [](nb::handle object) { return nb::isinstance<Value>(object); };
+  static const nb::handle value_type = nb::type<Value>();
+  const auto is_value = [](nb::handle object) { return object.type().is(value_type); };
   const auto is_number = [](nb::handle object) { return to_scalar(object).has_value(); };
   return std::ranges::any_of(arguments, is_value) ||
          (in_python_body() && std::ranges::all_of(arguments, is_number));
@@ -291,11 +270,12 @@ void refuse_out(std::string_view operation, nb::handle out) {
 
 void bind_kernel(nb::module_& module) {
   using Names = const std::vector<std::string>&;
-  nb::class_<PythonKernel>(module, "Kernel")
+  nb::class_<PythonKernel, Callable>(module, "Kernel")
       .def(nb::init<const std::string&, Names, Names, const nb::dict&>(), "name"_a, "tensors"_a,
            "scalars"_a, "defaults"_a)
       .def("_rule", &PythonKernel::rule, "scalar_states"_a, nb::keep_alive<0, 1>())
-      .def("__call__", &PythonKernel::call)
+      .def("_native", &PythonKernel::call_natively, "arguments"_a, "out"_a.none(),
+           "skip_if"_a.none())
       .def("_recording", &PythonKernel::recording, "types"_a, "accumulator"_a, "labels"_a);
 }
 

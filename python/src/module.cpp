@@ -68,12 +68,12 @@ NB_MODULE(_core, module) {
   bind_tensor(module);
   bind_value(module);
   bind_autograd(module);
+  bind_callable(module);
   bind_kernel(module);
   bind_bench(module);
-  bind_cast(module);
   bind_emit(module);
   bind_quantized(module);
-  bind_activations(module);
+  bind_functions(module);
   bind_scaling(module);
   bind_stepper(module);
   bind_verify(module);

@@ -7,13 +7,13 @@ namespace lanewise {
 
 void bind_tensor(nanobind::module_& module);
 void bind_value(nanobind::module_& module);
+void bind_callable(nanobind::module_& module);
 void bind_kernel(nanobind::module_& module);
 void bind_autograd(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
-void bind_cast(nanobind::module_& module);
 void bind_emit(nanobind::module_& module);
 void bind_quantized(nanobind::module_& module);
-void bind_activations(nanobind::module_& module);
+void bind_functions(nanobind::module_& module);
 void bind_scaling(nanobind::module_& module);
 void bind_stepper(nanobind::module_& module);
 void bind_verify(nanobind::module_& module);

@@ -66,10 +66,8 @@ nb::object codes_of(nb::handle object, const Definition& kernel, size_t slot,
     into.push_back(*quantized->quantization);
     return quantized->codes;
   };
-  if (as_quantized(object) != nullptr) return take(object);
-  if (!is_sequence(object) || nb::len(object) == 0 || !as_quantized(nb::object(object[0]))) {
-    return {};
-  }
+  if (!has_codes(object)) return {};
+  if (!is_sequence(object)) return take(object);
   nb::list codes;
   for (const nb::handle item : object) codes.append(take(item));
   return codes;
@@ -81,6 +79,11 @@ const PythonQuantized* as_quantized(nb::handle object) {
   static const PyObject* const type = nb::type<PythonQuantized>().ptr();
   const bool is_one = reinterpret_cast<PyObject*>(Py_TYPE(object.ptr())) == type;
   return is_one && nb::inst_ready(object) ? nb::inst_ptr<PythonQuantized>(object) : nullptr;
+}
+
+bool has_codes(nb::handle object) {
+  const bool is_list = is_sequence(object) && PySequence_Fast_GET_SIZE(object.ptr()) > 0;
+  return as_quantized(is_list ? PySequence_Fast_GET_ITEM(object.ptr(), 0) : object) != nullptr;
 }
 
 std::optional<Operand> lend_quantized(Caller& caller, nb::handle object, const Definition& kernel,
@@ -96,21 +99,6 @@ Operand lend_place(Caller& caller, nb::handle out, const Definition& kernel) {
   std::vector<Quantization> quantizations;
   const nb::object codes = codes_of(out, kernel, kMaxParameters, quantizations);
   return {caller.written(codes.is_valid() ? nb::handle(codes) : out), std::move(quantizations)};
-}
-
-void lend_operands(Caller& caller, std::span<nb::object> objects, const Definition& kernel,
-                   std::span<Operand> into) {
-  unwrap_host_scalars(objects);
-  for (size_t slot = 0; slot < objects.size(); ++slot) {
-    const nb::handle object = objects[slot];
-    if (std::optional<Operand> quantized = lend_quantized(caller, object, kernel, slot)) {
-      into[slot] = std::move(*quantized);
-    } else if (slot > 0 || PyBool_Check(object.ptr())) {
-      into[slot].values = caller.argument(object, kernel.name, name_of(kernel, slot));
-    } else {
-      into[slot].values = caller.tensors(object);
-    }
-  }
 }
 
 void unwrap_host_scalars(std::span<nb::object> objects) {

@@ -21,6 +21,9 @@ struct PythonQuantized {
 /// Null for any other object.
 const PythonQuantized* as_quantized(nb::handle object);
 
+/// Whether it is a Quantized, or a list that starts with one.
+bool has_codes(nb::handle object);
+
 /// Nothing unless the object is a Quantized or a list of them. `kernel` and `slot` name it in
 /// errors.
 std::optional<Operand> lend_quantized(Caller& caller, nb::handle object, const Definition& kernel,
@@ -28,10 +31,6 @@ std::optional<Operand> lend_quantized(Caller& caller, nb::handle object, const D
 
 /// A place for a result, quantized or not, or None.
 Operand lend_place(Caller& caller, nb::handle out, const Definition& kernel);
-
-/// A built-in's arguments. The first is made of tensors; the others may be numbers.
-void lend_operands(Caller& caller, std::span<nb::object> objects, const Definition& kernel,
-                   std::span<Operand> into);
 
 /// As in PyTorch, a 0-d CPU tensor beside tensors on another device is a number. This replaces it.
 void unwrap_host_scalars(std::span<nb::object> objects);

@@ -39,8 +39,7 @@ void bind_scaling(nb::module_& module) {
         Caller caller(Caller::Gradients::Ignored);
         return caller.finish(norm(caller.tensors(tensors), ord, per_tensor, caller.options(out)));
       },
-      "tensors"_a, "ord"_a = 2, "per_tensor"_a = false, nb::kw_only(), "out"_a = nb::none(),
-      "The norm of all elements together (0-d), or of each tensor (1-d), on their device.");
+      "tensors"_a, "ord"_a = 2, "per_tensor"_a = false, "out"_a = nb::none());
   module.def(
       "clip_grad_norm_",
       [](nb::handle grads, nb::handle max_norm, double ord) {

@@ -6,7 +6,6 @@
 #include "autodiff/slopes.h"
 #include "core/text.h"
 #include "module.h"
-#include "operands.h"
 #include "tracing.h"
 
 namespace lanewise {
@@ -98,55 +97,6 @@ void bind_operators(nb::module_& module) {
   type.attr("__array_ufunc__") = nb::none();
 }
 
-template <class, class T>
-using Each = T;
-
-/// A function that traces inside a kernel, and is a kernel of its own outside.
-template <class... Names>
-void elementwise(nb::module_& module, const char* name, Value (*function)(Each<Names, Value>...),
-                 const char* doc, Names... names) {
-  const Kernel eager({name, {names...}, {}, spread<sizeof...(Names)>(function)});
-  const auto call = [=](Each<Names, nb::handle>... arguments, nb::handle out) {
-    if (!is_traced(std::array{arguments...})) {
-      std::array objects{nb::borrow(arguments)...};
-      unwrap_host_scalars(objects);
-      Caller caller;
-      auto next = objects.begin();
-      return caller.finish(eager({caller.argument(*next++, name, names)...}, caller.options(out)));
-    }
-    refuse_out(name, out);
-    return nb::cast(std::apply(function, std::array{to_value(arguments)...}));
-  };
-  module.def(name, call, nb::arg(names).none()..., nb::kw_only(), "out"_a = nb::none(), doc);
-}
-
-void bind_elementwise(nb::module_& module) {
-  const auto unary = [&](const char* name, Unary function, const char* doc) {
-    elementwise<const char*>(module, name, function, doc, "x");
-  };
-  const auto binary = [&](const char* name, Binary function, const char* doc) {
-    elementwise<const char*, const char*>(module, name, function, doc, "a", "b");
-  };
-  const auto ternary = elementwise<const char*, const char*, const char*>;
-  binary("min", min, "The smaller of two: NaN if either is NaN, and a if they are equal.");
-  binary("max", max, "The larger of two: NaN if either is NaN, and a if they are equal.");
-  ternary(module, "fma", fma, "a * b + c, rounded once.", "a", "b", "c");
-  ternary(module, "lerp", lerp, "From start at weight 0 to end at weight 1, exact at both.",
-          "start", "end", "weight");
-  unary("sign", sign, "-1, 0 or 1; NaN for NaN.");
-  unary("sqrt", sqrt, "The square root, correctly rounded.");
-  unary("rsqrt", rsqrt, "1 / sqrt(x).");
-  unary("exp", exp, "e to the power x.");
-  unary("expm1", expm1, "exp(x) - 1, accurate near zero.");
-  unary("log", log, "The natural logarithm.");
-  unary("erf", erf, "The error function.");
-  unary("isnan", isnan, "Whether x is NaN.");
-  unary("isfinite", isfinite, "Whether x is neither infinite nor NaN.");
-  unary("round", round, "The nearest integer, ties to even, in x's dtype.");
-  unary("floor", floor, "The largest integer not above x, in x's dtype.");
-  unary("ceil", ceil, "The smallest integer not below x, in x's dtype.");
-}
-
 /// A function that has a meaning only inside a kernel.
 template <class Returned, class... Parameters, class... Extras>
 void body_only(nb::module_& module, const char* name,
@@ -205,7 +155,6 @@ void bind_body_only(nb::module_& module) {
 
 void bind_value(nb::module_& module) {
   bind_operators(module);
-  bind_elementwise(module);
   bind_body_only(module);
 }
 

@@ -1,157 +1,183 @@
-// The activations on tensors: their table, and the functions that look it up.
+// The activations: their formulas, their rows of the registry, and their forms for tensors.
 #include "lanewise/activations.h"
 
-#include <algorithm>
-
-#include "core/text.h"
-#include "ops/activation.h"
+#include "ir/machine_type.h"
+#include "ops/bounds.h"
+#include "ops/registry.h"
 
 namespace lanewise {
 namespace {
 
-using Unary = Value (*)(Value);
-using Binary = Value (*)(Value, Value);
-using Ternary = Value (*)(Value, Value, Value);
-
-Activation plain(const char* name, Unary function, std::optional<Activation::Range> range = {}) {
-  return {name, {name, {"x"}, {}, spread<1>(function)}, range};
+Value number(Value x) {
+  if (x.dtype() == DType::Bool) refuse_dtype(x, "must be an integer or a float");
+  return x;
 }
 
-Activation with_scalar(const char* name, Binary function, const char* scalar) {
-  return {name, {name, {"x"}, {scalar}, spread<2>(function)}};
+/// Unsigned, so that the lowest integer has one too.
+Value magnitude(Value x) {
+  return cast(abs(cast(x, compute_type(x.dtype()))), word_type(x.dtype()));
 }
 
-Activation with_scalars(const char* name, Ternary function, const char* first, const char* second) {
-  return {name, {name, {"x"}, {first, second}, spread<3>(function)}};
+/// gelu's choice: 0 for erf, and 1 for tanh.
+int approximation(std::string_view word) {
+  static const ops::Parameter& approximate = ops::find("gelu").parameters[1];
+  return approximate.choice_of(word, "gelu");
+}
+
+Value gelu_by(Value x, int approximation) {
+  return call(approximation == 0 ? Function::gelu : Function::gelu_tanh, x);
 }
 
 }  // namespace
 
-std::span<const Activation> activations() {
-  static const std::vector<Activation> table{
-      {"clamp", {"clamp", {"x", "min", "max"}, {}, spread<3, Ternary>(clamp)}},
-      with_scalars("hardtanh", hardtanh, "min_val", "max_val"),
-      with_scalars("threshold", threshold, "threshold", "value"),
-      plain("relu", relu),
-      plain("relu6", relu6),
-      with_scalar("leaky_relu", leaky_relu, "negative_slope"),
-      with_scalar("hardshrink", hardshrink, "lambd"),
-      plain("abs", abs),
-      plain("hardswish", hardswish),
-      plain("hardsigmoid", hardsigmoid),
-      plain("gelu", [](Value x) { return gelu(x); }),
-      {"gelu_tanh", {"gelu", {"x"}, {}, spread<1>([](Value x) { return gelu(x, "tanh"); })}},
-      plain("silu", silu),
-      plain("sigmoid", sigmoid, Activation::Range{0, 1}),
-      plain("tanh", tanh, Activation::Range{-1, 1}),
+// On a kernel's values. For floats each is one named node.
+
+Value clamp(Value x, Value min, Value max) { return with_tie(Tie::X, bounded(x, min, max)); }
+
+Value hardtanh(Value x, Value min_val, Value max_val) {
+  // No integer type holds both a negative bound and one past int64.
+  const bool alike = min_val.dtype() == max_val.dtype();
+  const auto comparable = [&](Value bound) { return alike ? bound : cast(bound, DType::Float64); };
+  require(!(comparable(min_val) > comparable(max_val)), min_val, "must not exceed max_val");
+  return with_tie(Tie::Bound, bounded(number(x), min_val, max_val));
+}
+
+Value threshold(Value x, Value threshold, Value value) {
+  const Promoted type = result_type(number(x), threshold, value);
+  x = nearest(x, type);
+  value = type.holding(operand(value, type));
+  const Value limit = nearest(threshold, type);
+  if (is_float(type.dtype)) return call(Function::threshold, x, limit, value);
+  // A threshold below the type's range has been raised to its lowest value, which is above it.
+  const Value raised = is_signed(threshold.dtype())
+                           ? cast(threshold, DType::Int64) < cast(limit, DType::Int64, {}, true)
+                           : Value(false);
+  return where((x <= limit) & !raised, value, x);
+}
+
+Value relu(Value x) { return with_tie(Tie::Bound, bounded(number(x), 0, {})); }
+Value relu6(Value x) { return with_tie(Tie::Bound, bounded(number(x), 0, 6)); }
+
+Value leaky_relu(Value x, Value negative_slope) {
+  negative_slope.node();
+  return call(Function::leaky_relu, x, negative_slope);
+}
+
+Value hardshrink(Value x, Value lambd) {
+  const Promoted type = result_type(number(x), lambd, lambd);
+  if (is_float(type.dtype)) return call(Function::hardshrink, x, lambd);
+  x = nearest(x, type);
+  const Value size = magnitude(x);
+  return type.holding(where(size <= nearest(magnitude(lambd), size), 0, x).node());
+}
+
+Value hardswish(Value x) { return call(Function::hardswish, x); }
+Value hardsigmoid(Value x) { return call(Function::hardsigmoid, x); }
+Value silu(Value x) { return call(Function::silu, x); }
+Value sigmoid(Value x) { return call(Function::sigmoid, x); }
+Value tanh(Value x) { return call(Function::tanh, x); }
+Value gelu(Value x, std::string_view approximate) { return gelu_by(x, approximation(approximate)); }
+
+std::vector<ops::Operation> ops::activations() {
+  using enum Parameter::Kind;
+  const auto unary = formula<1, Value (*)(Value)>;
+  const auto binary = formula<2, Value (*)(Value, Value)>;
+  const auto ternary = formula<3, Value (*)(Value, Value, Value)>;
+  const Parameter x{"x", Tensor};
+  std::vector<Operation> rows{
+      {"clamp",
+       "Raises to min, then lowers to max. The bounds may be tensors.",
+       {x, {"min", TensorOrNumber, kNoValue, 0}, {"max", TensorOrNumber, kNoValue, 1}},
+       ternary(clamp)},
+      {"hardtanh",
+       "clamp, but it refuses min_val > max_val.",
+       {x, {"min_val", Scalar, -1}, {"max_val", Scalar, 1}},
+       ternary(hardtanh)},
+      {"threshold",
+       "value where x <= threshold, and x elsewhere.",
+       {x, {"threshold", Scalar, {}, 0}, {"value", Scalar, {}, 0}},
+       ternary(threshold)},
+      {.name = "relu",
+       .doc = "max(x, 0)",
+       .parameters = {x},
+       .formula = unary(relu),
+       .is_timed = true},
+      {"relu6", "clamp(x, 0, 6)", {x}, unary(relu6)},
+      {"leaky_relu",
+       "x where x > 0, and x * negative_slope elsewhere.",
+       {x, {"negative_slope", Scalar, 0.01}},
+       binary(leaky_relu)},
+      {"hardshrink",
+       "0 where |x| <= |lambd|, and x elsewhere.",
+       {x, {"lambd", Scalar, 0.5}},
+       binary(hardshrink)},
+      {"abs", "|x|. The lowest signed integer stays as it is.", {x}, unary(abs)},
+      {.name = "hardswish",
+       .doc = "x * hardsigmoid(x)",
+       .parameters = {x},
+       .formula = unary(hardswish),
+       .is_timed = true},
+      {"hardsigmoid", "clamp(x + 3, 0, 6) / 6", {x}, unary(hardsigmoid)},
+      {.name = "silu",
+       .doc = "x * sigmoid(x)",
+       .parameters = {x},
+       .formula = unary(silu),
+       .is_timed = true},
+      {.name = "gelu",
+       .doc =
+           "x * Phi(x), with Phi from erf if approximate is 'none', and from tanh if it is 'tanh'.",
+       .parameters = {x, {"approximate", Word, "none", {}, {"none", "tanh"}}},
+       .formula = [](auto in,
+                     const Choices& choices) { return std::vector{gelu_by(in[0], choices[0])}; },
+       .is_timed = true},
+      {.name = "sigmoid",
+       .doc = "1 / (1 + exp(-x))",
+       .parameters = {x},
+       .formula = unary(sigmoid),
+       .range = Range{0, 1}},
+      {.name = "tanh",
+       .doc = "The hyperbolic tangent.",
+       .parameters = {x},
+       .formula = unary(tanh),
+       .range = Range{-1, 1}},
   };
-  return table;
+  for (Operation& row : rows) {
+    row.has_twin = true;
+    row.codes = Codes::Kept;
+  }
+  return rows;
 }
 
-const Activation& activation(std::string_view name) {
-  const auto found = std::ranges::find(activations(), name, &Activation::name);
-  if (found == activations().end()) throw ValueError(text("no activation is called ", name));
-  return *found;
-}
+// On tensors, and in place.
 
-const Activation& gelu_activation(std::string_view approximate) {
-  return activation(is_tanh_approximation(approximate) ? "gelu_tanh" : "gelu");
-}
+#define LANEWISE_LIST(...) __VA_ARGS__
+#define LANEWISE_ON_TENSORS(name, parameters, operands, choice)                  \
+  OperandResults name(LANEWISE_LIST parameters, const OperandOptions& options) { \
+    static const ops::Entry& entry = ops::find(#name);                           \
+    const Operand all[] = {LANEWISE_LIST operands};                              \
+    return entry.with({choice}).run(all, options);                               \
+  }                                                                              \
+  void name##_(LANEWISE_LIST parameters, const Options& options) {               \
+    static const ops::Entry& entry = ops::find(#name);                           \
+    const Operand all[] = {LANEWISE_LIST operands};                              \
+    entry.with({choice}).run_in_place(all, options);                             \
+  }
+#define LANEWISE_OF_X(name) LANEWISE_ON_TENSORS(name, (const Operand& x), (x), 0)
 
-OperandResults clamp(const Operand& x, const Argument& min, const Argument& max,
-                     const OperandOptions& options) {
-  return activation("clamp")({x, min, max}, options);
-}
-void clamp_(const Operand& x, const Argument& min, const Argument& max, const Options& options) {
-  activation("clamp").in_place({x, min, max}, options);
-}
-
-OperandResults hardtanh(const Operand& x, const Argument& min_val, const Argument& max_val,
-                        const OperandOptions& options) {
-  return activation("hardtanh")({x, min_val, max_val}, options);
-}
-void hardtanh_(const Operand& x, const Argument& min_val, const Argument& max_val,
-               const Options& options) {
-  activation("hardtanh").in_place({x, min_val, max_val}, options);
-}
-
-OperandResults threshold(const Operand& x, const Argument& threshold, const Argument& value,
-                         const OperandOptions& options) {
-  return activation("threshold")({x, threshold, value}, options);
-}
-void threshold_(const Operand& x, const Argument& threshold, const Argument& value,
-                const Options& options) {
-  activation("threshold").in_place({x, threshold, value}, options);
-}
-
-OperandResults relu(const Operand& x, const OperandOptions& options) {
-  return activation("relu")({x}, options);
-}
-void relu_(const Operand& x, const Options& options) { activation("relu").in_place({x}, options); }
-
-OperandResults relu6(const Operand& x, const OperandOptions& options) {
-  return activation("relu6")({x}, options);
-}
-void relu6_(const Operand& x, const Options& options) {
-  activation("relu6").in_place({x}, options);
-}
-
-OperandResults leaky_relu(const Operand& x, const Argument& negative_slope,
-                          const OperandOptions& options) {
-  return activation("leaky_relu")({x, negative_slope}, options);
-}
-void leaky_relu_(const Operand& x, const Argument& negative_slope, const Options& options) {
-  activation("leaky_relu").in_place({x, negative_slope}, options);
-}
-
-OperandResults hardshrink(const Operand& x, const Argument& lambd, const OperandOptions& options) {
-  return activation("hardshrink")({x, lambd}, options);
-}
-void hardshrink_(const Operand& x, const Argument& lambd, const Options& options) {
-  activation("hardshrink").in_place({x, lambd}, options);
-}
-
-OperandResults abs(const Operand& x, const OperandOptions& options) {
-  return activation("abs")({x}, options);
-}
-void abs_(const Operand& x, const Options& options) { activation("abs").in_place({x}, options); }
-
-OperandResults hardswish(const Operand& x, const OperandOptions& options) {
-  return activation("hardswish")({x}, options);
-}
-void hardswish_(const Operand& x, const Options& options) {
-  activation("hardswish").in_place({x}, options);
-}
-
-OperandResults hardsigmoid(const Operand& x, const OperandOptions& options) {
-  return activation("hardsigmoid")({x}, options);
-}
-void hardsigmoid_(const Operand& x, const Options& options) {
-  activation("hardsigmoid").in_place({x}, options);
-}
-
-OperandResults gelu(const Operand& x, std::string_view approximate, const OperandOptions& options) {
-  return gelu_activation(approximate)({x}, options);
-}
-void gelu_(const Operand& x, std::string_view approximate, const Options& options) {
-  gelu_activation(approximate).in_place({x}, options);
-}
-
-OperandResults silu(const Operand& x, const OperandOptions& options) {
-  return activation("silu")({x}, options);
-}
-void silu_(const Operand& x, const Options& options) { activation("silu").in_place({x}, options); }
-
-OperandResults sigmoid(const Operand& x, const OperandOptions& options) {
-  return activation("sigmoid")({x}, options);
-}
-void sigmoid_(const Operand& x, const Options& options) {
-  activation("sigmoid").in_place({x}, options);
-}
-
-OperandResults tanh(const Operand& x, const OperandOptions& options) {
-  return activation("tanh")({x}, options);
-}
-void tanh_(const Operand& x, const Options& options) { activation("tanh").in_place({x}, options); }
+using Given = const Argument&;
+LANEWISE_ON_TENSORS(clamp, (const Operand& x, Given min, Given max), (x, min, max), 0)
+LANEWISE_ON_TENSORS(hardtanh, (const Operand& x, Given min, Given max), (x, min, max), 0)
+LANEWISE_ON_TENSORS(threshold, (const Operand& x, Given limit, Given value), (x, limit, value), 0)
+LANEWISE_ON_TENSORS(leaky_relu, (const Operand& x, Given slope), (x, slope), 0)
+LANEWISE_ON_TENSORS(hardshrink, (const Operand& x, Given lambd), (x, lambd), 0)
+LANEWISE_ON_TENSORS(gelu, (const Operand& x, std::string_view word), (x), approximation(word))
+LANEWISE_OF_X(relu)
+LANEWISE_OF_X(relu6)
+LANEWISE_OF_X(abs)
+LANEWISE_OF_X(hardswish)
+LANEWISE_OF_X(hardsigmoid)
+LANEWISE_OF_X(silu)
+LANEWISE_OF_X(sigmoid)
+LANEWISE_OF_X(tanh)
 
 }  // namespace lanewise

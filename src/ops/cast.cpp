@@ -1,27 +1,14 @@
+// Casts and views of bits: their formulas, their rows of the registry, and their forms for tensors.
 #include "lanewise/cast.h"
 
 #include <cstdint>
 #include <limits>
 
+#include "autodiff/slopes.h"
+#include "ops/registry.h"
+
 namespace lanewise {
 namespace {
-
-template <class Enum>
-Scalar constant(Enum choice) {
-  return Scalar::constant(static_cast<int64_t>(choice));
-}
-
-template <class Enum>
-Enum chosen(Value constant) {
-  return static_cast<Enum>(constant.constant().value_or(0));
-}
-
-/// Seeds of either sign share one trace.
-Argument as_signed(const Argument& seed) {
-  if (seed.is_list()) return seed;
-  const Scalar& number = seed.scalars()[0];
-  return number.dtype == DType::UInt64 ? Argument(static_cast<int64_t>(number.bits)) : seed;
-}
 
 Value word(Value x) {
   if (x.strength() == Value::Strength::Number && is_integer(x.dtype())) {
@@ -34,44 +21,28 @@ Value word(Value x) {
   return cast(cast(x, DType::UInt32), DType::UInt64);
 }
 
+std::vector<Value> cast_formula(std::span<const Value> in, const ops::Choices& choices) {
+  const auto [dtype, mode, saturate] = choices;
+  std::optional<Rounding> rounding;
+  if (mode != ops::kDefaultRounding) rounding = static_cast<Rounding>(mode);
+  const Value noise = rounding == Rounding::Stochastic ? random_bits(in[1]) : Value();
+  return {cast(in[0], static_cast<DType>(dtype), rounding, saturate != 0, noise)};
+}
+
+std::vector<Value> bitcast_formula(std::span<const Value> in, const ops::Choices& choices) {
+  return {as_bits_of(in[0], bitcast(in[0], static_cast<DType>(choices[0])))};
+}
+
+std::vector<Value> split_formula(std::span<const Value> in, const ops::Choices& /*choices*/) {
+  const auto [high, low] = split_words(in[0]);
+  return {as_bits_of(in[0], high), as_bits_of(in[0], low)};
+}
+
 }  // namespace
-
-Results cast(Tensors x, DType dtype, std::optional<Rounding> rounding, bool saturate,
-             const Argument& seed, const Options& options) {
-  // One constant holds the three choices: each argument of a call costs host time.
-  constexpr int kModes = kRoundingCount + 1;
-  static const Kernel run =
-      kernel("cast", {"x"}, {"choices", "seed"}, [](Value x, Value choices, Value seed) {
-        const int all = chosen<int>(choices);
-        const int mode = all / 2 % kModes;
-        const auto rounding = static_cast<Rounding>(mode);
-        return cast(x, static_cast<DType>(all / 2 / kModes),
-                    mode == kRoundingCount ? std::nullopt : std::optional(rounding), all % 2 != 0,
-                    rounding == Rounding::Stochastic ? random_bits(seed) : Value());
-      });
-  const int mode = rounding ? static_cast<int>(*rounding) : kRoundingCount;
-  const int choices = (static_cast<int>(dtype) * kModes + mode) * 2 + (saturate ? 1 : 0);
-  return run(
-      {x, constant(choices), rounding == Rounding::Stochastic ? as_signed(seed) : Argument()},
-      options);
-}
-
-Results bitcast(Tensors x, DType dtype, const Options& options) {
-  static const Kernel run = kernel("bitcast", {"x"}, {"dtype"}, [](Value x, Value dtype) {
-    return bitcast(x, chosen<DType>(dtype));
-  });
-  return run({x, constant(dtype)}, options);
-}
 
 Value join_words(Value high, Value low) {
   const Value upper = word(high) << 32;
   return bitcast(upper | word(low), DType::Float64);
-}
-
-Results join_words(const Argument& high, const Argument& low, const Options& options) {
-  static const Kernel run = kernel("join_words", {"high", "low"},
-                                   [](Value high, Value low) { return join_words(high, low); });
-  return run({high, low}, options);
 }
 
 std::pair<Value, Value> split_words(Value x) {
@@ -80,8 +51,60 @@ std::pair<Value, Value> split_words(Value x) {
   return {cast(bits >> 32, DType::UInt32), cast(bits, DType::UInt32)};
 }
 
+std::vector<ops::Operation> ops::casts() {
+  using Kind = Parameter::Kind;
+  const Parameter x{"x", Kind::Tensor};
+  return {
+      {.name = "cast",
+       .doc = "Converts with one rounding: 'nearest_even', 'toward_zero', 'up', 'down' or "
+              "'stochastic'. The default is toward zero for integers and nearest-even otherwise.",
+       .parameters = {x,
+                      {"dtype", Kind::DType, {}, "bfloat16"},
+                      {"rounding", Kind::Rounding, kNoValue},
+                      {"saturate", Kind::Flag, false},
+                      {"seed", Kind::Seed, 0}},
+       .formula = cast_formula},
+      {.name = "bitcast",
+       .doc = "A copy of the bits, as another type of the same size.",
+       .parameters = {x, {"dtype", Kind::DType, {}, "int32"}},
+       .formula = bitcast_formula,
+       .is_differentiable = false},
+      {.name = "join_words",
+       .doc = "The float64 with these 32-bit halves.",
+       .parameters = {{"high", Kind::TensorOrNumber, {}, "uint32"},
+                      {"low", Kind::TensorOrNumber, {}, "uint32"}},
+       .formula = formula<2, Value (*)(Value, Value)>(join_words),
+       .is_differentiable = false},
+      {.name = "split_words",
+       .doc = "The high and the low half of a float64, as uint32.",
+       .parameters = {{"x", Kind::Tensor, {}, "float64"}},
+       .formula = split_formula,
+       .results = 2,
+       .is_differentiable = false},
+  };
+}
+
+Results cast(Tensors x, DType dtype, std::optional<Rounding> rounding, bool saturate,
+             const Argument& seed, const Options& options) {
+  static const ops::Entry& entry = ops::find("cast");
+  const int mode = rounding ? static_cast<int>(*rounding) : ops::kDefaultRounding;
+  const Kernel& run = entry.with({static_cast<int>(dtype), mode, saturate ? 1 : 0}).kernel();
+  return rounding == Rounding::Stochastic ? run({x, ops::as_seed(seed)}, options)
+                                          : run({x}, options);
+}
+
+Results bitcast(Tensors x, DType dtype, const Options& options) {
+  static const ops::Entry& entry = ops::find("bitcast");
+  return entry.with({static_cast<int>(dtype)}).kernel()({x}, options);
+}
+
+Results join_words(const Argument& high, const Argument& low, const Options& options) {
+  static const Kernel& run = ops::find("join_words").with().kernel();
+  return run({high, low}, options);
+}
+
 Results split_words(Tensors x, Tensors high, Tensors low, const Options& options) {
-  static const Kernel run = kernel("split_words", {"x"}, [](Value x) { return split_words(x); });
+  static const Kernel& run = ops::find("split_words").with().kernel();
   if (options.out) throw ValueError("split_words: has two results, so out must be a pair");
   return run(std::array{Argument(x)}, std::array{high, low}, options);
 }

@@ -75,6 +75,7 @@ Value unary(Op op, Value x) {
 }
 
 Value extreme(Op op, Function function, Value a, Value b) {
+  b.node();  // refuses None, which `call` would take for an operand that is left out
   return is_float(common_type(a, b).dtype) ? call(function, a, b) : binary(op, a, b);
 }
 

@@ -13,7 +13,7 @@ pip() { venv/bin/python -m pip --quiet --disable-pip-version-check "$@"; }
 pip install "$root"/dist/*.whl
 venv/bin/lanewise verify --quick cast/float32/bfloat16 | tail -n 1
 package=$(echo venv/lib/*/site-packages/lanewise)
-test -f "$package/py.typed" -a -f "$package/_core.pyi"
+test -f "$package/py.typed" -a -f "$package/_core.pyi" -a -f "$package/__init__.pyi"
 if ldd "$package"/_core.*.so | grep -Ev 'liblanewise|lib(stdc\+\+|gcc_s|c|m|dl|pthread)\.so|linux'; then
   echo "The wheel needs more than the C++ runtime" && exit 1
 fi

@@ -10,6 +10,7 @@ import torch
 
 import lanewise as lw
 from lanewise import _cli, _emit
+from released import signature
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "python"
 
@@ -87,7 +88,7 @@ def one_unit(sources):
 def test_every_public_operation_can_be_emitted():
     def is_operation(name):
         function = getattr(lw, name)
-        takes_out = not inspect.isclass(function) and "out:" in (function.__doc__ or "")
+        takes_out = not inspect.isclass(function) and "out=None" in signature(function)
         return takes_out or (name.endswith("_") and not hasattr(lw, name[:-1]))
 
     operations = set(filter(is_operation, lw.__all__))

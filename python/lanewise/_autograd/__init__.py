@@ -1,6 +1,6 @@
 """Kernels under PyTorch's autograd and compiler.
 
-calls      binds a public call's arguments to a kernel's parameters
+calls      the way in for a call that needs PyTorch
 outline    what a kernel does with arguments of given types, known without running it
 backward   the kernels that are derived from its graph
 function   runs a kernel as a node of autograd

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import lanewise as lw
 from lanewise import _core
 from lanewise._autograd.launch import empty_for
 from lanewise._autograd.outline import AnyKernel, Derived, Outline, row_of
@@ -132,12 +133,12 @@ class Backward:
         for k, (is_maximum, per_tensor) in enumerate(self._reductions):
             share = after["per_tensor" if per_tensor else "total"][len(inputs) + k]
             if share is not None and is_maximum:
-                share = _core.where(reduced[k] == totals[k], share / parts.ties[k], 0)
+                share = lw.where(reduced[k] == totals[k], share / parts.ties[k], 0)
             spread.append(share)
         by_element = _core.gradients(results + reduced, seeds("elements") + spread, inputs)
 
         def cast(gradient: Any, dtype: str) -> Any:
-            return _core.cast(0.0 if gradient is None else gradient, dtype)
+            return lw.cast(0.0 if gradient is None else gradient, dtype)
 
         found = []
         for slot, kind in terms:

@@ -106,7 +106,7 @@ def _backward_for(outline: Outline, wanted: tuple[int, ...]) -> Backward | None:
 
 
 def _apply_derived(kernel: AnyKernel, arguments: list[Any]) -> list[Any]:
-    needs_pytorch = _core.needs_pytorch(tuple(arguments), {})
+    needs_pytorch = any(map(_core.needs_pytorch, arguments))
     return apply(kernel, arguments) if needs_pytorch else run(kernel, arguments)
 
 

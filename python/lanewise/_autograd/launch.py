@@ -15,11 +15,11 @@ from lanewise import _interop
 from lanewise._autograd.outline import AnyKernel, Outline, flatten, nest, row_of
 
 
-def run(kernel: AnyKernel, arguments: Sequence[Any], **options: Any) -> list[Any]:
+def run(
+    kernel: AnyKernel, arguments: Sequence[Any], out: Any = None, skip_if: Any = None
+) -> list[Any]:
     """Gives a tensor, or a list, for each result."""
-    count = len(kernel._tensors)
-    scalars = dict(zip(kernel._scalars, arguments[count:], strict=True))
-    results = kernel._native(*arguments[:count], **scalars, **options)
+    results = kernel._native(arguments, out, skip_if)
     return list(results) if isinstance(results, tuple) else [] if results is None else [results]
 
 

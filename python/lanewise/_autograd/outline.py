@@ -23,7 +23,7 @@ class AnyKernel(Protocol):
     _tensors: list[str]
     _scalars: list[str]
 
-    def _native(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def _native(self, arguments: Sequence[Any], out: Any, skip_if: Any) -> Any: ...
     def _recording(
         self, types: Sequence[ArgumentType], accumulator: Any, labels: Sequence[str]
     ) -> _core.Recording: ...
@@ -31,8 +31,6 @@ class AnyKernel(Protocol):
 
 class Derived(_core.Kernel):
     """A kernel whose body takes its values as one list."""
-
-    _native = _core.Kernel.__call__
 
     def __init__(
         self, name: str, tensors: list[str], scalars: list[str], body: Callable[[list[Any]], Any]

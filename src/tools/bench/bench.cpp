@@ -8,6 +8,7 @@
 
 #include "core/text.h"
 #include "lanewise/lanewise.h"
+#include "ops/registry.h"
 
 namespace lanewise::bench {
 namespace {
@@ -80,7 +81,8 @@ class Operands {
 
 using Job = std::function<Timing(Operands&)>;
 
-Job unary(DType from, DType to, void (*call)(const Tensor& x, const Tensor& out)) {
+Job unary(DType from, DType to,
+          const std::function<void(const Tensor& x, const Tensor& out)>& call) {
   return [=](Operands& operands) {
     const Tensor x = operands.input(from);
     const Tensor out = operands.output(to);
@@ -152,19 +154,26 @@ struct Case {
   Job job;
 };
 
-std::vector<Case> cases() {
-  std::vector<Case> all{{"copy", copying()}};
-  const auto activation = [&](std::string_view name, void (*call)(const Tensor&, const Tensor&)) {
+/// An operation of one tensor. If it has a word to choose, each word is a case: "gelu tanh".
+void add_unary(std::vector<Case>& all, const ops::Entry& entry) {
+  const std::vector<std::string_view>& words = entry.parameters.back().words;
+  for (int choice = 0; choice == 0 || std::cmp_less(choice, words.size()); ++choice) {
+    const std::string name = choice == 0 ? text(entry.name) : text(entry.name, " ", words[choice]);
+    const auto call = [&entry, choice](const Tensor& x, const Tensor& out) {
+      entry.with({choice}).kernel()({x}, {.out = out});
+    };
     for (const DType dtype : {Float32, BFloat16}) {
       all.push_back({text(name, " ", dtype), unary(dtype, dtype, call)});
     }
-  };
+  }
+}
+
+std::vector<Case> cases() {
+  std::vector<Case> all{{"copy", copying()}};
+  for (const ops::Entry& entry : ops::all()) {
+    if (entry.is_timed) add_unary(all, entry);
+  }
   using In = const Tensor&;
-  activation("relu", [](In x, In out) { relu(x, {.out = out}); });
-  activation("hardswish", [](In x, In out) { hardswish(x, {.out = out}); });
-  activation("silu", [](In x, In out) { silu(x, {.out = out}); });
-  activation("gelu", [](In x, In out) { gelu(x, "none", {.out = out}); });
-  activation("gelu tanh", [](In x, In out) { gelu(x, "tanh", {.out = out}); });
   all.push_back(
       {"clamp int8", unary(Int8, Int8, [](In x, In out) { clamp(x, -9, 9, {.out = out}); })});
 

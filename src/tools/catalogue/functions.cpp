@@ -1,48 +1,35 @@
-// The cases of activations and elementary functions, through the calls that users make.
-#include <stdexcept>
-
-#include "lanewise/activations.h"
+// The cases of activations and elementary functions, through the kernels that users' calls run.
+#include "ops/registry.h"
 #include "tools/catalogue/jobs.h"
 
 namespace lanewise::verify {
 namespace {
 
-bool is_activation(const Call& call) { return call.function <= Function::Tanh; }
-
-/// For a Value, or for an Operand and its options.
-template <class X, class... Rest>
-auto activate(const Call& call, const X& x, const Rest&... options) {
-  const auto a = static_cast<double>(call.a);
-  const auto b = static_cast<double>(call.b);
-  switch (call.function) {
-    case Function::Clamp: return clamp(x, a, b, options...);
-    case Function::Hardtanh: return hardtanh(x, a, b, options...);
-    case Function::Threshold: return threshold(x, a, b, options...);
-    case Function::Relu: return relu(x, options...);
-    case Function::Relu6: return relu6(x, options...);
-    case Function::LeakyRelu: return leaky_relu(x, a, options...);
-    case Function::Hardshrink: return hardshrink(x, a, options...);
-    case Function::Abs: return abs(x, options...);
-    case Function::Hardswish: return hardswish(x, options...);
-    case Function::Hardsigmoid: return hardsigmoid(x, options...);
-    case Function::Gelu: return gelu(x, "none", options...);
-    case Function::GeluTanh: return gelu(x, "tanh", options...);
-    case Function::Silu: return silu(x, options...);
-    case Function::Sigmoid: return sigmoid(x, options...);
-    case Function::Tanh: return tanh(x, options...);
-    default: throw std::logic_error("not an activation");
-  }
+/// The verifier's names are the registry's, but for gelu's second form.
+const ops::Entry& entry_of(const Call& call) {
+  return ops::find(call.function == Function::GeluTanh ? "gelu" : name(call.function));
 }
 
-Operation operation_of(const Call& call) {
-  if (!is_activation(call)) return traced([=](Value x) { return std::vector{apply(call, x)}; });
-  return [=](auto in, auto out) { activate(call, Operand(in[0]), OperandOptions{.out = out[0]}); };
+const ops::Variant& variant_of(const Call& call) {
+  return entry_of(call).with({call.function == Function::GeluTanh ? 1 : 0});
+}
+
+/// `x`, a Value or an Operand, and as many of the call's scalars as its operation takes.
+template <class X>
+std::vector<X> operands_of(const Call& call, const X& x) {
+  std::vector<X> all{x, static_cast<double>(call.a), static_cast<double>(call.b)};
+  all.resize(variant_of(call).places().size());
+  return all;
+}
+
+void run_call(const Call& call, const Operand& x, const Operand& out) {
+  variant_of(call).run(operands_of(call, x), {.out = out});
 }
 
 void add_function(Catalogue& catalogue, const Call& call, DType type) {
   Sweep sweep = function_sweep(call, type, {});
   if (!catalogue.wants(sweep.name) || !catalogue.can_run(call, type)) return;
-  const Operation operation = operation_of(call);
+  const Operation operation = [=](auto in, auto out) { run_call(call, in[0], out[0]); };
   const bool is_long = type == DType::Float32 && catalogue.is_full();
   if (is_long) sweep.screen = float32_screen(call);
   add_sweeps(catalogue, {sweep}, operation);
@@ -69,10 +56,9 @@ void add_quantized(Catalogue& catalogue, DType type) {
     if (catalogue.wants(sweep.name)) add_sweeps(catalogue, {sweep}, operation, true);
   };
   for (const Call& call : all_calls()) {
-    if (!is_activation(call)) continue;
-    add(quantized_function_sweep(call, from, to, {}), [=](auto in, auto out) {
-      activate(call, coded(in[0], from), OperandOptions{.out = coded(out[0], to)});
-    });
+    if (entry_of(call).codes != ops::Codes::Kept) continue;
+    add(quantized_function_sweep(call, from, to, {}),
+        [=](auto in, auto out) { run_call(call, coded(in[0], from), coded(out[0], to)); });
   }
   add(quantize_sweep(to, {}),
       [=](auto in, auto out) { quantize(in[0], to.scale, to.zero_point, type, {.out = out[0]}); });
@@ -94,15 +80,7 @@ std::vector<Call> all_calls() {
   return calls;
 }
 
-Value apply(const Call& call, Value x) {
-  switch (call.function) {
-    case Function::Exp: return exp(x);
-    case Function::Expm1: return expm1(x);
-    case Function::Log: return log(x);
-    case Function::Erf: return erf(x);
-    default: return activate(call, x);
-  }
-}
+Value apply(const Call& call, Value x) { return variant_of(call).trace(operands_of(call, x))[0]; }
 
 void add_functions(Catalogue& catalogue) {
   for (const Call& call : all_calls()) {

@@ -11,6 +11,9 @@ namespace lanewise::verify {
 /// The true value for a float of up to 32 bits.
 double exact_value(Function function, float x, float a, float b);
 
+/// The error that lanewise promises not to exceed, in ULP. Zero for a function that is exact.
+double ulp_bound(Function function, DType type);
+
 /// Where the true value is under 1e-30, anything between it and zero will do.
 template <class T>
 bool fades_out(T result, T exact) {

@@ -1,4 +1,4 @@
-// Activations and elementary functions, from the C library in a wider type.
+// Activations and elementary functions, from the C library in a wider type, and their bounds.
 #include <cmath>
 #include <numbers>
 #include <stdexcept>
@@ -9,12 +9,42 @@
 namespace lanewise::verify {
 namespace {
 
-bool only_selects(Function function) {
-  using enum Function;
-  for (Function selecting : {Clamp, Hardtanh, Threshold, Relu, Relu6, Hardshrink, Abs}) {
-    if (function == selecting) return true;
-  }
-  return false;
+struct Facts {
+  std::string_view name;
+  /// The bound on its error in float32. Zero if it is exact.
+  int ulps = 0;
+  /// Whether it also takes integers, because it only chooses among its operands.
+  bool only_selects = false;
+};
+
+/// In the order of the enumerators.
+constexpr std::array<Facts, kFunctionCount> kFacts{{
+    {"clamp", 0, true},
+    {"hardtanh", 0, true},
+    {"threshold", 0, true},
+    {"relu", 0, true},
+    {"relu6", 0, true},
+    {"leaky_relu", 0},
+    {"hardshrink", 0, true},
+    {"abs", 0, true},
+    {"hardswish", 4},
+    {"hardsigmoid", 4},
+    {"gelu", 4},
+    {"gelu_tanh", 4},
+    {"silu", 4},
+    {"sigmoid", 3},
+    {"tanh", 3},
+    {"exp", 3},
+    {"expm1", 3},
+    {"log", 3},
+    {"erf", 3},
+}};
+
+const Facts& facts_of(Function function) {
+  const auto index = static_cast<size_t>(function);
+  if (index < kFacts.size()) return kFacts[index];
+  throw std::invalid_argument("verify: function is " + std::to_string(index) +
+                              ", which is no Function");
 }
 
 template <class T>
@@ -75,7 +105,7 @@ T apply(Function function, T x, T a, T b) {
 }
 
 Expected evaluate_integer(const Call& call, Element input) {
-  if (!only_selects(call.function)) {
+  if (!facts_of(call.function).only_selects) {
     throw std::invalid_argument(std::string(name(call.function)) + ": the input is " +
                                 std::string(lanewise::name(input.type)) + ", but must be a float");
   }
@@ -87,12 +117,12 @@ Expected evaluate_integer(const Call& call, Element input) {
 
 }  // namespace
 
-std::string_view name(Function function) {
-  constexpr std::array<std::string_view, kFunctionCount> names{
-      "clamp", "hardtanh",  "threshold",   "relu", "relu6",     "leaky_relu", "hardshrink",
-      "abs",   "hardswish", "hardsigmoid", "gelu", "gelu_tanh", "silu",       "sigmoid",
-      "tanh",  "exp",       "expm1",       "log",  "erf"};
-  return names[static_cast<int>(function)];
+std::string_view name(Function function) { return facts_of(function).name; }
+
+double ulp_bound(Function function, DType type) {
+  const int in_float32 = facts_of(function).ulps;
+  if (in_float32 == 0 || type == DType::Float32) return in_float32;
+  return type == DType::Float64 ? 4 : 1;
 }
 
 double exact_value(Function function, float x, float a, float b) {

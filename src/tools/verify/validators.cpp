@@ -44,27 +44,6 @@ Validator within(Metric metric, double bound) {
   };
 }
 
-/// Zero for a function that is exact.
-double ulp_bound(Function function, DType type) {
-  auto by_type = [&](double float32) {
-    return type == DType::Float64 ? 4 : type == DType::Float32 ? float32 : 1;
-  };
-  switch (function) {
-    case Function::Hardswish:
-    case Function::Hardsigmoid:
-    case Function::Gelu:
-    case Function::GeluTanh:
-    case Function::Silu: return by_type(4);
-    case Function::Sigmoid:
-    case Function::Tanh:
-    case Function::Exp:
-    case Function::Expm1:
-    case Function::Log:
-    case Function::Erf: return by_type(3);
-    default: return 0;
-  }
-}
-
 }  // namespace
 
 Validator equal_bits() {

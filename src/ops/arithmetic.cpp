@@ -1,0 +1,54 @@
+// The registry's rows for the element-wise functions of value.h.
+#include "lanewise/select.h"
+#include "ops/registry.h"
+
+namespace lanewise {
+
+std::vector<ops::Operation> ops::arithmetic() {
+  using enum Parameter::Kind;
+  const auto unary = formula<1, Value (*)(Value)>;
+  const auto binary = formula<2, Value (*)(Value, Value)>;
+  const auto ternary = formula<3, Value (*)(Value, Value, Value)>;
+  const Parameter x{"x", TensorOrNumber};
+  const Parameter a{"a", TensorOrNumber};
+  const Parameter b{"b", TensorOrNumber};
+  return {
+      {.name = "where",
+       .doc = "a where the bool condition holds, and b elsewhere. All three broadcast.",
+       .parameters = {{"condition", TensorOrNumber, {}, "bool"}, a, b},
+       .formula = ternary(where),
+       .codes = Codes::Read},
+      {"min",
+       "The smaller of two: NaN if either is NaN, and a if they are equal.",
+       {a, b},
+       binary(min)},
+      {"max",
+       "The larger of two: NaN if either is NaN, and a if they are equal.",
+       {a, b},
+       binary(max)},
+      {"fma", "a * b + c, rounded once.", {a, b, {"c", TensorOrNumber}}, ternary(fma)},
+      {"lerp",
+       "From start at weight 0 to end at weight 1, exact at both.",
+       {{"start", TensorOrNumber}, {"end", TensorOrNumber}, {"weight", TensorOrNumber, {}, 0.5}},
+       ternary(lerp)},
+      {"sign", "-1, 0 or 1; NaN for NaN.", {x}, unary(sign)},
+      {"sqrt", "The square root, correctly rounded.", {x}, unary(sqrt)},
+      {"rsqrt", "1 / sqrt(x).", {x}, unary(rsqrt)},
+      {"exp", "e to the power x.", {x}, unary(exp)},
+      {"expm1", "exp(x) - 1, accurate near zero.", {x}, unary(expm1)},
+      {"log", "The natural logarithm.", {x}, unary(log)},
+      {"erf", "The error function.", {x}, unary(erf)},
+      {"isnan", "Whether x is NaN.", {x}, unary(isnan)},
+      {"isfinite", "Whether x is neither infinite nor NaN.", {x}, unary(isfinite)},
+      {"round", "The nearest integer, ties to even, in x's dtype.", {x}, unary(round)},
+      {"floor", "The largest integer not above x, in x's dtype.", {x}, unary(floor)},
+      {"ceil", "The smallest integer not below x, in x's dtype.", {x}, unary(ceil)},
+  };
+}
+
+Results where(Tensors condition, const Argument& a, const Argument& b, const Options& options) {
+  static const Kernel& run = ops::find("where").with().kernel();
+  return run({condition, a, b}, options);
+}
+
+}  // namespace lanewise
