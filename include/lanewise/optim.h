@@ -20,14 +20,19 @@ struct InitialState {
   /// State that is not made at all.
   std::vector<std::string> unused{};
   std::vector<std::pair<std::string, double>> values{};
+
+  /// What a rule's declarations come to, given its hyperparameters and any other options that they
+  /// name. One that is not given as a number leaves its state made, and starting at zero.
+  static InitialState of(const Rule* rule, std::span<const Argument> hyperparameters,
+                         std::span<const std::pair<std::string, double>> others = {});
 };
 
 /// What an optimizer's options come to.
 struct Recipe {
-  const Rule* rule;
+  const Rule* rule = nullptr;
   /// The rule's scalars after its state.
   std::vector<Argument> hyperparameters;
-  InitialState state{};
+  InitialState state = InitialState::of(rule, hyperparameters);
 };
 
 /// A rule, its parameters and its state.
@@ -49,6 +54,8 @@ class Optimizer {
   const Tensor& grad_norm() const { return grad_norm_; }
   /// 0-d float32, on the device: 1 if the last step was skipped.
   const Tensor& step_skipped() const { return step_skipped_; }
+  /// 0-d int32, on the device: how many steps have been skipped.
+  const Tensor& skipped_steps() const { return skipped_steps_; }
 
   std::optional<double> max_grad_norm;
 
@@ -71,6 +78,7 @@ class Optimizer {
   std::vector<std::pair<std::string, std::vector<Tensor>>> states_;
   Tensor grad_norm_;
   Tensor step_skipped_;
+  Tensor skipped_steps_;
 };
 
 struct AdamOptions {

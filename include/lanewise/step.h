@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <variant>
 
 #include "lanewise/plan.h"
 
@@ -13,6 +14,20 @@ namespace lanewise {
 /// the scalars: each tensor's own state, and the hyperparameters. It returns the new `params` and
 /// the new value of each state, in that order. State that is absent stays absent.
 struct Rule {
+  /// What an optimizer must know to make one of the kernel's states. An option is a hyperparameter
+  /// or another setting of the optimizer, by its name.
+  struct State {
+    /// Which formats suit the values. An Average is of gradients or updates.
+    enum class Kind : uint8_t { Unknown, Average, AverageOfSquares, SumOfSquares, Other };
+
+    std::string name;
+    Kind kind = Kind::Unknown;
+    /// Its first value: a number, or an option.
+    std::variant<double, std::string> first = 0.0;
+    /// It is absent if one of these options is zero.
+    std::vector<std::string> needs{};
+  };
+
   Kernel kernel;
   /// How many of the scalars are state, such as a step count. One that is passed as a number is
   /// the caller's to advance.
@@ -24,11 +39,15 @@ struct Rule {
   /// The second pass. It takes the kernel's arguments, now with the new state, and then each of
   /// those values' 2-norms over its tensor. It returns the new parameter.
   decltype(Definition::body) finish{};
+
+  /// State that is not declared here is always made, and starts at zero.
+  std::vector<State> state{};
 };
 
 /// How parameters and state of 16 bits are kept.
 struct Precision {
   /// For new state. By default the parameter's, but float32 for float16 and with `master_weights`.
+  /// Do not ask for float16 where the state holds squares: those of small gradients underflow.
   std::optional<DType> state_dtype{};
   /// NearestEven or Stochastic, for the parameters and the state.
   Rounding rounding = Rounding::NearestEven;
@@ -76,6 +95,9 @@ struct StepOptions {
   Precision precision{};
   PrecisionState precision_state{};
   Shards shards{};
+  /// An integer that goes up by one if the step is skipped. Beside `found_inf`, it also has the
+  /// step check the gradients itself.
+  Tensors skipped_steps{};
 };
 
 /// Runs a rule in three phases that never wait for the device: it reads the gradients for their
@@ -89,20 +111,26 @@ class FusedStep {
   void operator()(std::span<const Argument> arguments, const StepOptions& options = {});
 
  private:
+  void check(std::span<const Argument> arguments, const Precision& precision) const;
   /// False if there is no gradient.
   bool measure(const Argument& grads, const StepOptions& options, Host& host);
-  void add_norm_arguments(const Tensors& params, Host& host);
+  void add_step_scalars(const StepOptions& options, bool has_measured);
+  void add_norm_sums(const Tensors& params, Host& host);
 
+  Rule rule_;
   Kernel measure_;
   Kernel update_;
   std::optional<Kernel> finish_;
   Plan measure_plan_;
   Plan update_plan_;
   Plan finish_plan_;
+  /// What measuring leaves: the gradients' sums of squares, and a copy of `skipped_steps`.
   Tensor sums_;
+  Tensor skipped_before_;
   /// The sums of squares behind a rule's norms, and a view of them for each norm.
   Tensor norm_sums_;
   std::vector<Tensor> norm_lists_;
+  /// Of `update_` and `finish_`, kept so that a steady step allocates nothing.
   std::vector<Argument> arguments_;
 };
 

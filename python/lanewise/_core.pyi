@@ -250,11 +250,40 @@ def clip_grad_value_(grads: _Arrays, clip_value: _Scalar) -> None: ...
 # stepper.cpp
 
 @final
+class Precision:
+    def __init__(
+        self,
+        state_dtype: object = None,
+        rounding: str = "nearest_even",
+        seed: int = 0,
+        master_weights: bool = False,
+    ) -> None: ...
+
+@final
+class StateList:
+    @property
+    def name(self) -> str: ...
+    @property
+    def first(self) -> float | str: ...
+    @property
+    def needs(self) -> list[str]: ...
+    @property
+    def is_scalar(self) -> bool: ...
+    @property
+    def is_master(self) -> bool: ...
+    @property
+    def is_the_rules(self) -> bool: ...
+    @property
+    def starts_as_parameter(self) -> bool: ...
+    @property
+    def may_hold_squares(self) -> bool: ...
+    def is_kept(self, precision: Precision) -> bool: ...
+    def dtype_for(self, param: object, precision: Precision) -> str | None: ...
+
+@final
 class Rule:
-    @property
-    def tensor_states(self) -> list[str]: ...
-    @property
-    def scalar_states(self) -> list[str]: ...
+    def state_lists(self) -> list[StateList]: ...
+    def declare(self, name: str, first: float | str) -> None: ...
 
 def built_in_rules() -> dict[str, tuple[Rule, dict[str, float]]]: ...
 
@@ -273,15 +302,15 @@ class Stepper:
         self,
         tensors: Lists | Walk,
         hyperparameters: list[tuple[_Scalar, ...]],
-        max_grad_norm: float | None,
-        scale: _Array | None,
-        found_inf: _Array | None,
-        grad_norm: _Array | None,
-        skipped: _Array | None,
-        stochastic: bool = False,
-        seed: int = 0,
-        master_weights: bool = False,
+        precision: Precision,
+        max_grad_norm: float | None = None,
+        scale: _Array | None = None,
+        found_inf: _Array | None = None,
+        grad_norm: _Array | None = None,
+        skipped: _Array | None = None,
+        skipped_steps: _Array | None = None,
         shards: object = None,
+        only_checks: bool = False,
     ) -> None: ...
 
 # verify.cpp

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import ast
-import functools
 import importlib
 import inspect
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 
 import lanewise
 from lanewise import _core
+from lanewise._emit_step import steps
 from lanewise._kernel import Kernel, join_sources
 from lanewise._operation import FUNCTIONS
 
@@ -31,51 +31,6 @@ class _Operation:
     function: Callable[..., Any]
     #: A typical value, or an _Operand, for each parameter that needs one.
     arguments: Mapping[str, Any] = field(default_factory=lambda: {"x": _Operand()})
-
-
-def _step(
-    rule: _core.Rule,
-    params: _core.Tensor,
-    amsgrad: bool,
-    centered: bool,
-    rounding: str,
-    master_weights: bool,
-    **hyperparameters: Any,
-) -> None:
-    """One step with a scaler and clipping, so that every phase shows."""
-
-    def scalar(used: bool = True) -> _core.Tensor | None:
-        return _core.empty(()) if used else None
-
-    def tensor(dtype: str, used: bool = True) -> _core.Tensor | None:
-        return _core.empty(params.shape, dtype) if used else None
-
-    if rounding not in ("nearest_even", "stochastic"):
-        raise ValueError(f"emit: rounding is {rounding!r}, but must be nearest_even or stochastic")
-    dtype, stochastic = params.dtype, rounding == "stochastic"
-    widens = dtype == "float16" or (dtype == "bfloat16" and master_weights)
-    used = {
-        "max_exp_avg_sq": amsgrad,
-        "grad_avg": centered,
-        "momentum_buffer": bool(hyperparameters.get("momentum")),
-        "momentum_started": bool(hyperparameters.get("dampening")),
-    }
-    row = [
-        params,
-        tensor(dtype),
-        *(tensor("float32" if widens else dtype, used.get(k, True)) for k in rule.tensor_states),
-        *(scalar(used.get(key, True)) for key in rule.scalar_states),
-        tensor("float32", master_weights and dtype == "float16"),
-        tensor("int16", master_weights and dtype == "bfloat16"),
-        scalar(stochastic and "step" not in rule.scalar_states),
-    ]
-    _core.Stepper(rule).run(
-        _core.Lists([[each] for each in row], [1]),
-        [(each,) for each in hyperparameters.values()],
-        *(1.0, scalar(), None, scalar(), scalar()),
-        stochastic=stochastic,
-        master_weights=master_weights,
-    )
 
 
 def _dequantize(codes: _core.Tensor, scale: float, zero_point: int) -> Any:
@@ -115,10 +70,8 @@ def builtins() -> dict[str, _Operation]:
     table = {name: _Operation(getattr(lanewise, name), samples[name]) for name in samples}
     codes = {"codes": _Operand("int8"), "scale": 0.1, "zero_point": 0}
     table["dequantize"] = _Operation(_dequantize, codes)
-    options = dict.fromkeys(["amsgrad", "centered", "master_weights"], False)
-    for name, (rule, defaults) in _core.built_in_rules().items():
-        arguments = {"params": x, "rounding": "nearest_even", **options, **defaults}
-        table[name] = _Operation(functools.partial(_step, rule), arguments)
+    for name, step, defaults in steps():
+        table[name] = _Operation(step, {"params": x, **defaults})
     return table
 
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/threads.h"
+#include "optim/state.h"
 
 namespace lanewise {
 namespace {
@@ -112,7 +113,9 @@ void Walk::list_rows() {
     for (PyObject* const param : Keys(PySequence_Fast_ITEMS(params.ptr()), nb::len(params))) {
       PyObject* own = has_state ? next_state_if(param, state_.ptr(), cursor) : nullptr;
       if (has_state && own == nullptr && TorchReader::get().grad_of(plain_impl(param)) != nullptr) {
-        own = PyDict_GetItem(state_.ptr(), param);
+        // Hashing runs Python code, where Ctrl-C may raise.
+        own = PyDict_GetItemWithError(state_.ptr(), param);
+        if (PyErr_Occurred() != nullptr) throw nb::python_error();
         if (own == nullptr) not_plain();
       }
       params_.push_back(param);
@@ -159,6 +162,7 @@ void Walk::find_state(size_t first, size_t end) {
       const auto name = std::ranges::find_if(names, [&](PyObject* x) { return is_named(key, x); });
       if (name != names.end() && key != Py_None) states_[name - names.begin()][i] = value;
     }
+    // The last lists may have gaps: the kernel refuses one that matters.
     for (size_t k = 0; k + kPrecisionLists < names.size(); ++k) {
       if (names[k] != Py_None && states_[k][i] == nullptr) not_plain();
     }

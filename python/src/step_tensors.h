@@ -8,9 +8,6 @@
 
 namespace lanewise {
 
-/// The last lists are a PrecisionState's. They may have gaps: the kernel refuses one that matters.
-inline constexpr size_t kPrecisionLists = 3;
-
 class StepTensors {
  public:
   virtual ~StepTensors() = default;

@@ -1,10 +1,13 @@
 // The fused step for PyTorch's optimizers.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "lanewise/optim.h"
 #include "module.h"
+#include "optim/state.h"
 #include "step_tensors.h"
 
 namespace lanewise {
@@ -12,36 +15,47 @@ namespace {
 
 using namespace nb::literals;
 
-/// Each hyperparameter has a value for each group.
+/// Takes a step through all its checks, and launches nothing.
+class Rehearsal : public Host {
+ public:
+  explicit Rehearsal(Caller& caller) : caller_(caller) {}
+
+  Tensor allocate(const View& wanted) override { return caller_.allocate(wanted); }
+  void run(Plan& /*plan*/, Stream /*stream*/) override {}
+
+ private:
+  Caller& caller_;
+};
+
+/// Each hyperparameter has a value for each group. The other arguments are StepOptions'.
 void run(FusedStep& step, StepTensors& tensors, const nb::list& hyperparameters,
-         std::optional<double> max_grad_norm, nb::handle scale, nb::handle found_inf,
-         nb::handle grad_norm, nb::handle skipped, bool stochastic, uint64_t seed,
-         bool master_weights, nb::handle shards) {
+         const Precision& precision, std::optional<double> max_grad_norm, nb::handle scale,
+         nb::handle found_inf, nb::handle grad_norm, nb::handle skipped, nb::handle skipped_steps,
+         nb::handle shards, bool only_checks) {
   Caller caller(Caller::Gradients::Ignored);
+  Rehearsal rehearsal(caller);
   const Tensors flag = caller.tensors(skipped);
   std::vector<Argument> arguments = tensors.lend(caller, flag ? flag[0].device : Device());
-  if (arguments.size() < kPrecisionLists) throw ValueError("a step has too few lists");
-  const auto added = std::span(arguments).last(kPrecisionLists);
-  StepOptions options{
-      max_grad_norm,
-      caller.tensors(scale),
-      caller.tensors(found_inf),
-      caller.tensors(grad_norm),
-      flag,
-      tensors.group_sizes(),
-      {},
-      &caller,
-      {{}, stochastic ? Rounding::Stochastic : Rounding::NearestEven, seed, master_weights},
-      {added[0].tensors(), added[1].tensors(), added[2].tensors()}};
+  StepOptions options{.max_grad_norm = max_grad_norm,
+                      .scale = caller.tensors(scale),
+                      .found_inf = caller.tensors(found_inf),
+                      .grad_norm = caller.tensors(grad_norm),
+                      .skipped = flag,
+                      .groups = tensors.group_sizes(),
+                      .host = only_checks ? static_cast<Host*>(&rehearsal) : &caller,
+                      .precision = precision,
+                      .precision_state = take_precision_state(arguments),
+                      .skipped_steps = caller.tensors(skipped_steps)};
   if (!shards.is_none()) {
-    options.shards = {[shards](const Tensor& sums) { shards.attr("all_reduce")(owner_of(sums)); },
-                      caller.tensors(shards.attr("weights")),
+    const auto all_reduce = [shards, only_checks](const Tensor& sums) {
+      if (!only_checks) shards.attr("all_reduce")(owner_of(sums));
+    };
+    options.shards = {all_reduce, caller.tensors(shards.attr("weights")),
                       caller.tensors(shards.attr("offsets"))};
   }
-  arguments.resize(arguments.size() - added.size());
   for (const nb::handle values : hyperparameters) arguments.push_back(caller.scalars(values));
   step(arguments, options);
-  tensors.raise_versions();
+  if (!only_checks) tensors.raise_versions();
 }
 
 /// By name: the rule, and its hyperparameters' defaults.
@@ -67,20 +81,49 @@ nb::dict built_in_rules() {
   return rules;
 }
 
+void bind_state(nb::module_& module) {
+  nb::class_<Precision>(module, "Precision")
+      .def(
+          "__init__",
+          [](Precision* self, nb::handle state_dtype, std::string_view rounding, uint64_t seed,
+             bool master_weights) {
+            new (self) Precision{
+                state_dtype.is_none() ? std::nullopt : std::optional(to_dtype(state_dtype)),
+                parse_rounding(rounding), seed, master_weights};
+          },
+          "state_dtype"_a = nb::none(), "rounding"_a = "nearest_even", "seed"_a = 0,
+          "master_weights"_a = false);
+  nb::class_<StateList>(module, "StateList")
+      .def_ro("name", &StateList::name)
+      .def_ro("first", &StateList::first)
+      .def_ro("needs", &StateList::needs)
+      .def_prop_ro("is_scalar", &StateList::is_scalar)
+      .def_prop_ro("is_master", [](const StateList& list) { return list.storage != nullptr; })
+      .def_prop_ro("is_the_rules", &StateList::is_the_rules)
+      .def_prop_ro("starts_as_parameter", &StateList::starts_as_parameter)
+      .def_prop_ro("may_hold_squares", &StateList::may_hold_squares)
+      .def("is_kept", &StateList::is_kept, "precision"_a)
+      .def(
+          "dtype_for",
+          [](const StateList& list, nb::handle param, const Precision& precision) {
+            const std::optional<DType> dtype = list.dtype_for(to_dtype(param), precision);
+            return dtype ? std::optional(name(*dtype)) : std::nullopt;
+          },
+          "param"_a, "precision"_a);
+  nb::class_<Rule>(module, "Rule")
+      .def("state_lists", state_lists)
+      .def(
+          "declare",
+          [](Rule& rule, std::string name, decltype(Rule::State::first) first) {
+            rule.state.push_back({.name = std::move(name), .first = std::move(first)});
+          },
+          "name"_a, "first"_a);
+}
+
 }  // namespace
 
 void bind_stepper(nb::module_& module) {
-  nb::class_<Rule>(module, "Rule")
-      .def_prop_ro("tensor_states",
-                   [](const Rule& rule) {
-                     const std::vector<std::string>& names = rule.kernel.definition().tensors;
-                     return std::vector(names.begin() + 2, names.end());
-                   })
-      .def_prop_ro("scalar_states", [](const Rule& rule) {
-        const std::vector<std::string>& names = rule.kernel.definition().scalars;
-        return std::vector(names.begin(),
-                           names.begin() + static_cast<ptrdiff_t>(rule.scalar_states));
-      });
+  bind_state(module);
   module.def("built_in_rules", built_in_rules);
 
   const nb::class_<StepTensors> base(module, "StepTensors");
@@ -91,9 +134,10 @@ void bind_stepper(nb::module_& module) {
       .def(nb::init<nb::list, nb::dict>(), "groups"_a, "state"_a);
   nb::class_<FusedStep>(module, "Stepper")
       .def(nb::init<const Rule&>(), "rule"_a)
-      .def("run", run, "tensors"_a, "hyperparameters"_a, "max_grad_norm"_a.none(), "scale"_a.none(),
-           "found_inf"_a.none(), "grad_norm"_a.none(), "skipped"_a.none(), "stochastic"_a = false,
-           "seed"_a = 0, "master_weights"_a = false, "shards"_a = nb::none());
+      .def("run", run, "tensors"_a, "hyperparameters"_a, "precision"_a,
+           "max_grad_norm"_a = nb::none(), "scale"_a = nb::none(), "found_inf"_a = nb::none(),
+           "grad_norm"_a = nb::none(), "skipped"_a = nb::none(), "skipped_steps"_a = nb::none(),
+           "shards"_a = nb::none(), "only_checks"_a = false);
 }
 
 }  // namespace lanewise

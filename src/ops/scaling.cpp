@@ -28,7 +28,12 @@ void update_scale(Value scale, Value tracker, Value found_inf, Value growth, Val
   require(interval > 0, interval, "must be positive");
 
   const Value overflowed = found_inf != 0;
-  const Value due = tracker >= interval - 1;
+  // An interval may be longer than the tracker's dtype can count, and is then never over.
+  const int64_t most =
+      size_of(tracker.dtype()) == 8
+          ? INT64_MAX
+          : (int64_t{1} << (8 * size_of(tracker.dtype()) - int{is_signed(tracker.dtype())})) - 1;
+  const Value due = (interval - 1 <= most) & (tracker >= min(interval - 1, most));
   const Value changed =
       cast(where(overflowed, scale * backoff, where(due, scale * growth, scale)), scale.dtype());
   const double least_normal = std::ldexp(1.0, float_format(scale.dtype()).min_exponent());

@@ -143,15 +143,28 @@ Value finish_lamb(Value param, Value /*grad*/, Value mean, Value square, Value s
                      (lr * trust);
 }
 
-Rule adam_named(const char* name) {
-  return {kernel(name, {"params", "grads", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
-                 {"step", "lr", "beta1", "beta2", "eps", "weight_decay", "decoupled_weight_decay",
-                  "maximize"},
-                 [](auto... arguments) { return adam(arguments..., true); }),
-          1};
+Rule::State first_moment() { return {"exp_avg", Kind::Average}; }
+Rule::State second_moment() { return {"exp_avg_sq", Kind::AverageOfSquares}; }
+Rule::State largest_second_moment() {
+  return {.name = "max_exp_avg_sq", .kind = Kind::AverageOfSquares, .needs = {"amsgrad"}};
 }
 
-InitialState adam_state(bool amsgrad) { return {.unused = {amsgrad ? "" : "max_exp_avg_sq"}}; }
+Rule adam_named(const char* name) {
+  return make_rule(
+      name, {first_moment(), second_moment(), largest_second_moment()}, {step_count()},
+      {"lr", "beta1", "beta2", "eps", "weight_decay", "decoupled_weight_decay", "maximize"},
+      spread<13>([](auto... arguments) { return adam(arguments..., true); }));
+}
+
+Rule lamb_rule() {
+  Rule rule = make_rule(
+      "lamb", {first_moment(), second_moment()}, {step_count()},
+      {"lr", "beta1", "beta2", "eps", "weight_decay", "bias_correction", "adapt", "maximize"},
+      body_of(lamb));
+  rule.norms = 2;
+  rule.finish = body_of(finish_lamb);
+  return rule;
+}
 
 }  // namespace
 
@@ -166,14 +179,15 @@ const Rule& adamw_rule() {
 }
 
 Recipe AdamOptions::recipe(bool decoupled) const {
-  return {decoupled ? &adamw_rule() : &adam_rule(),
-          {lr, beta1, beta2, eps, weight_decay.value_or(decoupled ? 0.01 : 0), decoupled, maximize},
-          adam_state(amsgrad)};
+  return recipe_with(
+      decoupled ? adamw_rule() : adam_rule(),
+      {lr, beta1, beta2, eps, weight_decay.value_or(decoupled ? 0.01 : 0), decoupled, maximize},
+      {"amsgrad", amsgrad});
 }
 
 Adam::Adam(std::vector<Tensor> params, const AdamOptions& options, const Precision& precision,
            bool decoupled)
-    : Optimizer(*options.recipe(decoupled).rule, std::move(params), adam_state(options.amsgrad),
+    : Optimizer(*options.recipe(decoupled).rule, std::move(params), options.recipe(decoupled).state,
                 precision),
       options(options),
       decoupled_(decoupled) {}
@@ -183,54 +197,42 @@ std::vector<Argument> Adam::hyperparameters() const {
 }
 
 Recipe FusedAdamOptions::recipe() const {
-  static const Rule rule{
-      kernel("fused_adam", {"params", "grads", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
-             {"step", "lr", "beta1", "beta2", "eps", "weight_decay", "adam_w_mode", "maximize",
-              "bias_correction"},
-             adam),
-      1};
-  return {&rule,
-          {lr, beta1, beta2, eps, weight_decay, adam_w_mode, maximize, bias_correction},
-          adam_state(amsgrad)};
+  static const Rule rule = make_rule(
+      "fused_adam", {first_moment(), second_moment(), largest_second_moment()}, {step_count()},
+      {"lr", "beta1", "beta2", "eps", "weight_decay", "adam_w_mode", "maximize", "bias_correction"},
+      body_of(adam));
+  return recipe_with(rule,
+                     {lr, beta1, beta2, eps, weight_decay, adam_w_mode, maximize, bias_correction},
+                     {"amsgrad", amsgrad});
 }
 
 Recipe AdamaxOptions::recipe() const {
-  static const Rule rule{
-      kernel("adamax", {"params", "grads", "exp_avg", "exp_inf"},
-             {"step", "lr", "beta1", "beta2", "eps", "weight_decay", "maximize"}, adamax),
-      1};
+  static const Rule rule =
+      make_rule("adamax", {first_moment(), {"exp_inf", Kind::Other}}, {step_count()},
+                {"lr", "beta1", "beta2", "eps", "weight_decay", "maximize"}, body_of(adamax));
   return {&rule, {lr, beta1, beta2, eps, weight_decay, maximize}};
 }
 
 Recipe NAdamOptions::recipe() const {
-  static const Rule rule{
-      kernel("nadam", {"params", "grads", "exp_avg", "exp_avg_sq"},
-             {"step", "mu_product", "lr", "beta1", "beta2", "eps", "weight_decay", "momentum_decay",
-              "decoupled_weight_decay", "maximize"},
-             nadam),
-      2};
+  static const Rule rule = make_rule("nadam", {first_moment(), second_moment()},
+                                     {step_count(), {"mu_product", Kind::Other, 1.0}},
+                                     {"lr", "beta1", "beta2", "eps", "weight_decay",
+                                      "momentum_decay", "decoupled_weight_decay", "maximize"},
+                                     body_of(nadam));
   return {&rule,
-          {lr, beta1, beta2, eps, weight_decay, momentum_decay, decoupled_weight_decay, maximize},
-          {.values = {{"mu_product", 1}}}};
+          {lr, beta1, beta2, eps, weight_decay, momentum_decay, decoupled_weight_decay, maximize}};
 }
 
 Recipe RAdamOptions::recipe() const {
-  static const Rule rule{kernel("radam", {"params", "grads", "exp_avg", "exp_avg_sq"},
-                                {"step", "lr", "beta1", "beta2", "eps", "weight_decay",
-                                 "decoupled_weight_decay", "maximize"},
-                                radam),
-                         1};
+  static const Rule rule = make_rule(
+      "radam", {first_moment(), second_moment()}, {step_count()},
+      {"lr", "beta1", "beta2", "eps", "weight_decay", "decoupled_weight_decay", "maximize"},
+      body_of(radam));
   return {&rule, {lr, beta1, beta2, eps, weight_decay, decoupled_weight_decay, maximize}};
 }
 
 Recipe LAMBOptions::recipe() const {
-  static const Rule rule{.kernel = kernel("lamb", {"params", "grads", "exp_avg", "exp_avg_sq"},
-                                          {"step", "lr", "beta1", "beta2", "eps", "weight_decay",
-                                           "bias_correction", "adapt", "maximize"},
-                                          lamb),
-                         .scalar_states = 1,
-                         .norms = 2,
-                         .finish = spread<15>(finish_lamb)};
+  static const Rule rule = lamb_rule();
   return {&rule, {lr, beta1, beta2, eps, weight_decay, bias_correction, adapt, maximize}};
 }
 

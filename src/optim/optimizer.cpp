@@ -1,37 +1,56 @@
 // The state of a C++ optimizer.
 #include <algorithm>
+#include <numeric>
 
 #include "core/text.h"
 #include "lanewise/optim.h"
 #include "ops/checks.h"
-#include "plan/layout.h"
+#include "optim/state.h"
 
 namespace lanewise {
 namespace {
 
-/// The lists of a PrecisionState, which come last.
-constexpr size_t kPrecisionLists = 3;
-
+/// Dense, with its axes in the order that the parameter's have in memory.
 Tensor zeros_like(const Tensor& param, DType dtype) {
-  const View view = param.view();
-  Dimensions shape;
-  broadcast(shape, view);
-  const Dimensions strides = strides_like(shape, std::span(&view, 1));
-  return Tensor::zeros(param.shape(), dtype, param.device(),
-                       {strides.span().begin(), strides.span().end()});
+  const Shape& shape = param.shape();
+  std::vector<size_t> inside_out(shape.size());
+  std::iota(inside_out.rbegin(), inside_out.rend(), 0);
+  std::ranges::stable_sort(inside_out, {}, [&](size_t k) { return std::abs(param.strides()[k]); });
+  Shape strides(shape.size());
+  for (int64_t stride = 1; const size_t axis : inside_out) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  return Tensor::zeros(shape, dtype, param.device(), strides);
 }
 
-DType state_dtype(DType param, const Precision& precision) {
-  // float16 cannot hold a squared gradient.
-  const bool widens =
-      param == DType::Float16 || (param == DType::BFloat16 && precision.master_weights);
-  return precision.state_dtype.value_or(widens ? DType::Float32 : param);
+/// Zeros for each parameter, with gaps for those that have none of this state.
+std::vector<Tensor> make_list(const StateList& list, const std::vector<Tensor>& params,
+                              const Precision& precision) {
+  std::vector<Tensor> tensors(params.size());
+  Tensor scalars;  // one allocation for the whole list
+  for (size_t i = 0; i < params.size(); ++i) {
+    const std::optional<DType> dtype = list.dtype_for(params[i].dtype(), precision);
+    if (!dtype) continue;
+    if (list.is_scalar() && scalars.data() == nullptr) {
+      scalars = Tensor::zeros({std::ssize(params)}, *dtype, params[0].device());
+    }
+    tensors[i] = list.is_scalar() ? scalars.as_strided({}, {}, static_cast<int64_t>(i))
+                                  : zeros_like(params[i], *dtype);
+  }
+  return tensors;
 }
 
-void fill(Tensors tensors, const Argument& value) {
-  static const Kernel run = kernel("fill", {"x", "value"}, [](Value x, Value y) { assign(x, y); });
+void fill(const std::vector<Tensor>& tensors, const Argument& value) {
+  static const Kernel run({.name = "fill",
+                           .tensors = {"x", "value"},
+                           .scalars = {},
+                           .body = spread<2>([](Value x, Value y) { assign(x, y); }),
+                           .gaps_in = 0});
+  const auto first = std::ranges::find_if(tensors, [](auto& x) { return x.view().present(); });
+  if (first == tensors.end()) return;
   run({tensors, value});
-  if (tensors.size() > 0) synchronize(tensors[0].device);
+  synchronize(first->device());
 }
 
 }  // namespace
@@ -48,42 +67,21 @@ Optimizer::Optimizer(const Rule& rule, std::vector<Tensor> params, const Initial
     throw TypeError(text(definition.name, ": state_dtype is ", *dtype,
                          ", but must be float16, bfloat16, float32 or float64"));
   }
-  const Device device = params_.empty() ? Device() : params_[0].device();
-  const auto count = static_cast<int64_t>(params_.size());
-  const auto add_state = [&](const std::string& name, bool is_used, const auto& make) {
-    std::vector<Tensor>& tensors = states_.emplace_back(name, params_.size()).second;
-    if (!is_used || std::ranges::count(initial.unused, name) > 0) return;
-    for (int64_t i = 0; i < count; ++i) tensors[i] = make(i);
-    for (const auto& [named, value] : initial.values) {
-      if (named == name && value != 0) fill(tensors, value);
+  for (const StateList& list : state_lists(rule)) {
+    std::vector<Tensor>& tensors = states_.emplace_back(list.name, params_.size()).second;
+    if (std::ranges::count(initial.unused, list.name) > 0) continue;
+    tensors = make_list(list, params_, precision);
+    if (list.starts_as_parameter()) fill(tensors, params_);
+    for (const auto& [name, value] : initial.values) {
+      if (name == list.name && value != 0) fill(tensors, value);
     }
-  };
-  const auto add_scalars = [&](const std::string& name, bool is_used) {
-    const Tensor all = Tensor::zeros({count}, DType::Float32, device);
-    add_state(name, is_used, [&](int64_t i) { return all.as_strided({}, {}, i); });
-  };
-  const auto add_masters = [&](const std::string& name, DType of, DType dtype) {
-    add_state(name, precision.master_weights, [&](int64_t i) {
-      return params_[i].dtype() == of ? zeros_like(params_[i], dtype) : Tensor();
-    });
-  };
-
-  for (const std::string& name : std::span(definition.tensors).subspan(2)) {
-    add_state(name, true, [&](int64_t i) {
-      return zeros_like(params_[i], state_dtype(params_[i].dtype(), precision));
-    });
   }
-  const auto scalars = std::span(definition.scalars).first(rule.scalar_states);
-  for (const std::string& name : scalars) add_scalars(name, true);
-  // A master of zero does not round to its parameter, so the first step takes the parameter.
-  add_masters("master", DType::Float16, DType::Float32);
-  add_masters("master_remainder", DType::BFloat16, DType::Int16);
-  add_scalars("step", precision.rounding == Rounding::Stochastic &&
-                          std::ranges::count(scalars, "step") == 0);
 
+  const Device device = params_.empty() ? Device() : params_[0].device();
   const bool is_wide = std::ranges::count(params_, DType::Float64, &Tensor::dtype) > 0;
   grad_norm_ = Tensor::zeros({}, is_wide ? DType::Float64 : DType::Float32, device);
   step_skipped_ = Tensor::zeros({}, DType::Float32, device);
+  skipped_steps_ = Tensor::zeros({}, DType::Int32, device);
 }
 
 const std::vector<Tensor>& Optimizer::state(std::string_view name) const {
@@ -101,10 +99,8 @@ void Optimizer::run(Tensors grads, Tensors scale, Stream stream) {
     return (*static_cast<const Tensors*>(list))[i];
   };
   std::vector<Argument> arguments{params_, Tensors(&grads, fetch, grads.size(), true)};
-  const auto added = std::span(states_).last(kPrecisionLists);
-  for (const auto& [name, tensors] : std::span(states_).first(states_.size() - added.size())) {
-    arguments.emplace_back(tensors);
-  }
+  for (const auto& [name, tensors] : states_) arguments.emplace_back(tensors);
+  const PrecisionState precision_state = take_precision_state(arguments);
   for (const Argument& number : hyperparameters()) arguments.push_back(number);
   step_(arguments, {.max_grad_norm = max_grad_norm,
                     .scale = scale,
@@ -112,7 +108,8 @@ void Optimizer::run(Tensors grads, Tensors scale, Stream stream) {
                     .skipped = step_skipped_,
                     .stream = stream,
                     .precision = precision_,
-                    .precision_state = {added[0].second, added[1].second, added[2].second}});
+                    .precision_state = precision_state,
+                    .skipped_steps = skipped_steps_});
 
   for (size_t i = 0; i < grads.size(); ++i) {
     if (grads[i].present()) return;

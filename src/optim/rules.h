@@ -10,6 +10,37 @@
 
 namespace lanewise {
 
+using Kind = Rule::State::Kind;
+
+/// Adapts a formula to Definition::body.
+template <class Results, class... Values>
+auto body_of(Results (*formula)(Values...)) {
+  return spread<sizeof...(Values)>(formula);
+}
+
+/// A rule whose kernel has the parameters that these name, in this order after the gradients.
+inline Rule make_rule(const char* name, std::initializer_list<Rule::State> tensors,
+                      std::initializer_list<Rule::State> scalars,
+                      std::initializer_list<const char*> hyperparameters,
+                      decltype(Definition::body) body) {
+  Definition kernel{name, {"params", "grads"}, {}, std::move(body)};
+  for (const Rule::State& state : tensors) kernel.tensors.push_back(state.name);
+  for (const Rule::State& state : scalars) kernel.scalars.push_back(state.name);
+  kernel.scalars.insert(kernel.scalars.end(), hyperparameters.begin(), hyperparameters.end());
+  Rule rule{.kernel = Kernel(std::move(kernel)), .scalar_states = scalars.size(), .state = tensors};
+  rule.state.insert(rule.state.end(), scalars);
+  return rule;
+}
+
+/// For a rule whose state depends on an option that its kernel does not take.
+inline Recipe recipe_with(const Rule& rule, std::vector<Argument> hyperparameters,
+                          const std::pair<std::string, double>& option) {
+  InitialState state = InitialState::of(&rule, hyperparameters, {&option, 1});
+  return {&rule, std::move(hyperparameters), std::move(state)};
+}
+
+inline Rule::State step_count() { return {"step", Kind::Other}; }
+
 /// State that is absent is refused where it is needed.
 inline void expect_state(std::initializer_list<Value> states) {
   for (const Value& state : states) {

@@ -105,67 +105,60 @@ auto lion(Value param, Value grad, Value mean, Value lr, Value beta1, Value beta
 }  // namespace
 
 Recipe SGDOptions::recipe() const {
-  static const Rule rule{kernel("sgd", {"params", "grads", "momentum_buffer"},
-                                {"momentum_started", "lr", "momentum", "dampening", "weight_decay",
-                                 "nesterov", "maximize"},
-                                sgd),
-                         1};
-  return {&rule,
-          {lr, momentum, dampening, weight_decay, nesterov, maximize},
-          {.unused = {momentum == 0 ? "momentum_buffer" : "",
-                      momentum == 0 || dampening == 0 ? "momentum_started" : ""}}};
+  static const Rule rule = make_rule(
+      "sgd", {{.name = "momentum_buffer", .kind = Kind::Average, .needs = {"momentum"}}},
+      {{.name = "momentum_started", .kind = Kind::Other, .needs = {"momentum", "dampening"}}},
+      {"lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"}, body_of(sgd));
+  return {&rule, {lr, momentum, dampening, weight_decay, nesterov, maximize}};
 }
 
 Recipe ASGDOptions::recipe() const {
-  static const Rule rule{
-      kernel("asgd", {"params", "grads", "ax"},
-             {"step", "eta", "mu", "lr", "lambd", "alpha", "t0", "weight_decay", "maximize"}, asgd),
-      3};
-  return {
-      &rule, {lr, lambd, alpha, t0, weight_decay, maximize}, {.values = {{"eta", lr}, {"mu", 1}}}};
+  static const Rule rule =
+      make_rule("asgd", {{"ax", Kind::Other}},
+                {step_count(), {"eta", Kind::Other, "lr"}, {"mu", Kind::Other, 1.0}},
+                {"lr", "lambd", "alpha", "t0", "weight_decay", "maximize"}, body_of(asgd));
+  return {&rule, {lr, lambd, alpha, t0, weight_decay, maximize}};
 }
 
 Recipe AdagradOptions::recipe() const {
-  static const Rule rule{
-      kernel("adagrad", {"params", "grads", "sum"},
-             {"step", "lr", "lr_decay", "weight_decay", "eps", "maximize"}, adagrad),
-      1};
-  return {&rule,
-          {lr, lr_decay, weight_decay, eps, maximize},
-          {.values = {{"sum", initial_accumulator_value}}}};
+  static const Rule rule = make_rule(
+      "adagrad", {{"sum", Kind::SumOfSquares, "initial_accumulator_value"}}, {step_count()},
+      {"lr", "lr_decay", "weight_decay", "eps", "maximize"}, body_of(adagrad));
+  return recipe_with(rule, {lr, lr_decay, weight_decay, eps, maximize},
+                     {"initial_accumulator_value", initial_accumulator_value});
 }
 
 Recipe RMSpropOptions::recipe() const {
-  static const Rule rule{
-      kernel("rmsprop", {"params", "grads", "square_avg", "momentum_buffer", "grad_avg"},
-             {"step", "lr", "alpha", "eps", "weight_decay", "momentum", "maximize"}, rmsprop),
-      1};
-  return {&rule,
-          {lr, alpha, eps, weight_decay, momentum, maximize},
-          {.unused = {momentum == 0 ? "momentum_buffer" : "", centered ? "" : "grad_avg"}}};
+  static const Rule rule =
+      make_rule("rmsprop",
+                {{"square_avg", Kind::AverageOfSquares},
+                 {.name = "momentum_buffer", .kind = Kind::Average, .needs = {"momentum"}},
+                 {.name = "grad_avg", .kind = Kind::Average, .needs = {"centered"}}},
+                {step_count()}, {"lr", "alpha", "eps", "weight_decay", "momentum", "maximize"},
+                body_of(rmsprop));
+  return recipe_with(rule, {lr, alpha, eps, weight_decay, momentum, maximize},
+                     {"centered", centered});
 }
 
 Recipe AdadeltaOptions::recipe() const {
-  static const Rule rule{kernel("adadelta", {"params", "grads", "square_avg", "acc_delta"},
-                                {"step", "lr", "rho", "eps", "weight_decay", "maximize"}, adadelta),
-                         1};
+  static const Rule rule = make_rule(
+      "adadelta", {{"square_avg", Kind::AverageOfSquares}, {"acc_delta", Kind::AverageOfSquares}},
+      {step_count()}, {"lr", "rho", "eps", "weight_decay", "maximize"}, body_of(adadelta));
   return {&rule, {lr, rho, eps, weight_decay, maximize}};
 }
 
 Recipe RpropOptions::recipe() const {
-  static const Rule rule{
-      kernel("rprop", {"params", "grads", "prev", "step_size"},
-             {"step", "eta_minus", "eta_plus", "step_size_min", "step_size_max", "maximize"},
-             rprop),
-      1};
-  return {&rule,
-          {eta_minus, eta_plus, step_size_min, step_size_max, maximize},
-          {.values = {{"step_size", lr}}}};
+  static const Rule rule = make_rule(
+      "rprop", {{"prev", Kind::Other}, {"step_size", Kind::Other, "lr"}}, {step_count()},
+      {"eta_minus", "eta_plus", "step_size_min", "step_size_max", "maximize"}, body_of(rprop));
+  return recipe_with(rule, {eta_minus, eta_plus, step_size_min, step_size_max, maximize},
+                     {"lr", lr});
 }
 
 Recipe LionOptions::recipe() const {
-  static const Rule rule{kernel("lion", {"params", "grads", "exp_avg"},
-                                {"lr", "beta1", "beta2", "weight_decay", "maximize"}, lion)};
+  static const Rule rule =
+      make_rule("lion", {{"exp_avg", Kind::Average}}, {},
+                {"lr", "beta1", "beta2", "weight_decay", "maximize"}, body_of(lion));
   return {&rule, {lr, beta1, beta2, weight_decay, maximize}};
 }
 

@@ -341,6 +341,44 @@ TEST_P(Engine, EachOptimizerStartsItsStateAndTakesItsOptions) {
   EXPECT_NEAR(after(lw::LAMB({put({1})}, {.lr = 0.1})), 0.9 * 1.1 * 1.1, 1e-6);
 }
 
+struct DeclaredOptions {
+  double lr = 0.25;
+  bool brakes = false;
+
+  lw::Recipe recipe() const {
+    static const lw::Rule rule{
+        .kernel = lw::kernel("declared", {"params", "grads", "rate", "brake"}, {"lr", "brakes"},
+                             [](auto p, auto g, auto rate, auto brake, auto, auto) {
+                               const auto step = rate * g;
+                               return std::tuple(p - (brake.present() ? step * brake : step), rate,
+                                                 brake);
+                             }),
+        .state = {{.name = "rate", .first = "lr"},
+                  {.name = "brake", .first = 0.5, .needs = {"brakes"}}}};
+    return {&rule, {lr, brakes}};
+  }
+};
+
+TEST_P(Engine, AUsersRuleDeclaresItsState) {
+  for (const bool brakes : {false, true}) {
+    lw::OptimizerOf<DeclaredOptions> optimizer({put({1})}, {.brakes = brakes});
+    optimizer.step(put({1}));
+    EXPECT_EQ(optimizer.state("brake")[0].view().present(), brakes);
+    EXPECT_EQ(read(optimizer.params()[0]), Floats{brakes ? 0.875F : 0.75F});
+  }
+  lw::Rule misspelt = *DeclaredOptions().recipe().rule;
+  misspelt.state[0].name = "rat";
+  EXPECT_EQ(refusal([&] { lw::FusedStep{misspelt}; }),
+            "declared: the rule declares 'rat', but its kernel has no such state");
+}
+
+TEST_P(Engine, AnOptimizerCountsItsSkips) {
+  lw::Adam optimizer({put({1}), put({2})});
+  optimizer.max_grad_norm = 1;
+  for (const float grad : {INFINITY, 1.0F, NAN}) optimizer.step(List{put({1}), put({grad})});
+  EXPECT_EQ(read(lw::cast(optimizer.skipped_steps(), lw::DType::Float32)), Floats{2});
+}
+
 TEST_P(Engine, BFloat16KeepsSmallUpdatesWithAPrecision) {
   const auto mean_after = [](const lw::Precision& precision) {
     const lw::Tensor param = lw::cast(put(Floats(1000, 1)), lw::DType::BFloat16);

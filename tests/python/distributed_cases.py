@@ -83,7 +83,7 @@ def compare(device, layouts, name, dtype=torch.float32, unscales_first=False, re
         assert together.step_skipped.item() == (step == 2)
         if step != 2 and not unscales_first:
             torch.testing.assert_close(together.grad_norm, alone.grad_norm, rtol=1e-6, atol=0)
-    assert scalers[1].get_scale() == 32
+    assert (scalers[1].get_scale(), together.skipped_steps.item()) == (32, 1)
     for shard in shards:
         for value in together.state[shard].values():
             if isinstance(shard, DTensor) and value.dim() > 0:

@@ -13,7 +13,7 @@ CHANGES = {"lr": 0.01, "momentum": 0.5, "dampening": 0.1, "weight_decay": 0.1, "
 FIRST_VALUES = {"eta": 0.01, "mu": 1, "mu_product": 1, "step_size": 0.01, "square_avg": 9}
 
 
-def train(name, device, dtype=np.float32, master=None):
+def train(name, device, dtype=np.float32, master_weights=False):
     """The state is bfloat16, so that one kernel shows both the arithmetic and the noise."""
     rule, defaults = RULES[name]
     rng = np.random.default_rng(0)
@@ -21,25 +21,20 @@ def train(name, device, dtype=np.float32, master=None):
     def random():
         return [put(rng.standard_normal(size).astype(dtype), device) for size in SIZES]
 
-    def tensors(key, dtype):
-        return [put(np.full(size, FIRST_VALUES.get(key, 0), dtype), device) for size in SIZES]
+    precision = _core.Precision("bfloat16", "stochastic", 7, master_weights)
 
-    def scalars(key):
-        return [scalar(FIRST_VALUES.get(key, 0), device) for _ in SIZES]
+    def state_list(declared):
+        kept = declared.dtype_for(np.dtype(dtype), precision)
+        shapes = [() if declared.is_scalar else size for size in SIZES]
+        first = FIRST_VALUES.get(declared.name, 0)
+        return [kept and put(np.full(shape, first, kept), device) for shape in shapes]
 
-    params, absent = random(), [None] * len(SIZES)
-    state = [
-        *(tensors(key, ml_dtypes.bfloat16) for key in rule.tensor_states),
-        *map(scalars, rule.scalar_states),
-        tensors("master", master) if master == np.float32 else absent,
-        tensors("master_remainder", master) if master == np.int16 else absent,
-        absent if "step" in rule.scalar_states else scalars("step"),
-    ]
+    params, state = random(), list(map(state_list, rule.state_lists()))
     numbers = [(CHANGES.get(key, value),) for key, value in defaults.items()]
     stepper, norm, skipped = _core.Stepper(rule), scalar(0, device), scalar(0, device)
     for _ in range(7):
         lists = _core.Lists([params, random(), *state], [len(SIZES)])
-        stepper.run(lists, numbers, 50.0, None, None, norm, skipped, True, 7, master is not None)
+        stepper.run(lists, numbers, precision, 50.0, grad_norm=norm, skipped=skipped)
     return [x.numpy() for tensors in [[norm], params, *state] for x in tensors if x is not None]
 
 
@@ -47,8 +42,8 @@ def train(name, device, dtype=np.float32, master=None):
     "case",
     [
         *((name, {}) for name in RULES if name not in ("adam", "fused_adam")),
-        ("lion", {"dtype": ml_dtypes.bfloat16, "master": np.int16}),
-        ("lion", {"dtype": np.float16, "master": np.float32}),
+        ("lion", {"dtype": ml_dtypes.bfloat16, "master_weights": True}),
+        ("lion", {"dtype": np.float16, "master_weights": True}),
     ],
     ids=lambda case: case[0],
 )

@@ -81,6 +81,9 @@ def test_loading_replaces_the_state_of_a_running_optimizer(torch_device):
         ({"exp_avg_sq": None}, " lacks 'exp_avg_sq'"),
         ({"step": torch.zeros(2)}, r"\['step'\] has shape \(2,\), but must have one element"),
         ({"step": "3"}, r"\['step'\] is a str, but must be a number"),
+        ({"step": -1}, r"\['step'\] is -1, but must be finite and not negative"),
+        ({"step": torch.tensor(torch.nan)}, r"\['step'\] is nan, but must be finite"),
+        ({"exp_avg": torch.zeros(6, device="meta")}, r"\['exp_avg'\] is on the meta device"),
         ({"mu_product": torch.ones(())}, r"\['mu_product'\] is state that this optimizer cannot"),
         ({"master": torch.ones(6)}, r"\['master'\] is state that this optimizer cannot use"),
     ],
@@ -148,3 +151,60 @@ def test_zero_gradients_at_rate_zero_make_state_and_change_nothing(torch_device)
     assert list(checkpoint) == ["state", "param_groups"]
     assert list(checkpoint["state"][0]) == ["step", "exp_avg", "exp_avg_sq"]
     assert "max_grad_norm" not in checkpoint["param_groups"][0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {"master_weights": True}),
+        (torch.bfloat16, {"state_dtype": "float32"}),
+        (torch.float16, {}),
+    ],
+)
+def test_narrow_state_is_widened_so_that_it_decays(torch_device, dtype, options):
+    saved = torch.ones(1, dtype=torch.bfloat16)
+    saved.grad, theirs = torch.ones_like(saved), torch.optim.AdamW([saved])
+    theirs.step()
+    param = saved.to(torch_device, dtype, copy=True)
+    param.grad, ours = torch.zeros_like(param), lt.AdamW([param], **options)
+    ours.load_state_dict(through_a_file(theirs.state_dict()))
+    for _ in range(1000):
+        ours.step()
+    assert ours.state[param]["exp_avg"].dtype == torch.float32
+    assert ours.state[param]["exp_avg_sq"].item() == pytest.approx(0.000368, rel=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda ones: ones.to_sparse(),
+        lambda ones: ones[:1].expand(6),
+        lambda ones: (-ones)._neg_view(),
+        lambda ones: ones,
+    ],
+    ids=["sparse", "expanded", "negated", "shared"],
+)
+def test_state_that_a_step_could_not_write_to_is_copied(torch_device, store):
+    def resumed(mean, square):
+        optimizer = lt.Adam([torch.ones(6, device=torch_device)], lr=0.1)
+        state = {"step": 2, "exp_avg": mean, "exp_avg_sq": square}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: state}})
+        train(optimizer, range(2))
+        return snapshot(optimizer)
+
+    ones = torch.ones(6, device=torch_device)
+    expected = resumed(ones.clone(), ones.clone())
+    assert_identical(resumed(store(ones), store(ones)), expected)
+
+
+def test_parameters_that_were_saved_with_one_count_each_get_their_own():
+    params = [torch.ones(6), torch.ones(6)]
+    optimizer, step = lt.Adagrad(params), torch.tensor(3.0)
+    checkpoint = optimizer.state_dict()
+    checkpoint["state"] = {k: {"step": step, "sum": torch.ones(6)} for k in range(2)}
+    optimizer.load_state_dict(checkpoint)
+    params[0].grad = torch.ones(6)
+    optimizer.step()
+    assert [optimizer.state[param]["step"].item() for param in params] == [4, 3]

@@ -1,6 +1,7 @@
 """state_dtype, stochastic rounding and master weights."""
 
 import copy
+import re
 from pathlib import Path
 
 import numpy as np
@@ -244,3 +245,12 @@ def test_masters_that_cannot_be_used_are_refused():
 def test_a_bad_option_is_named(bad):
     with pytest.raises((ValueError, TypeError), match=f"AdamW: {min(bad)} is .*, but must be"):
         lt.AdamW([torch.ones(1)], **bad)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_float16_state_is_warned_of_where_it_holds_squares(name, recwarn):
+    for dtype in "bfloat16", "float16":
+        getattr(lt, name)([torch.ones(1)], state_dtype=dtype)
+    has_squares = name not in ("SGD", "ASGD", "Rprop", "Adamax", "Lion")
+    pattern = f"{name}: state_dtype is float16, in which the square .* underflows"
+    assert [bool(re.match(pattern, str(w.message))) for w in recwarn] == [True] * has_squares

@@ -1,10 +1,12 @@
 """lanewise.torch.GradScaler, and either library's scaler with either library's optimizers."""
 
 import copy
+import functools
 import math
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import lanewise.torch as lt
 
@@ -215,3 +217,125 @@ def test_the_scale_can_be_set_saved_and_copied(torch_device):
     theirs = started(torch_device, torch.amp.GradScaler)
     theirs.load_state_dict(copy.deepcopy(scaler).state_dict())
     assert (theirs.get_scale(), theirs.state_dict()["_growth_tracker"]) == (3, 1)
+
+
+def before(function, code):
+    @functools.wraps(function)
+    def layer(*args, **kwargs):
+        code()
+        return function(*args, **kwargs)
+
+    return layer
+
+
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize(
+    "way", ["hook", "global hook", "instance", "class", "under a scheduler", "closure"]
+)
+def test_code_before_the_update_sees_unscaled_gradients(torch_device, way, fused, request):
+    class Own(lt.SGD):
+        pass
+
+    def clip(*_):
+        param.grad.clamp_(max=0.5)
+
+    param = with_gradient(1024, torch_device)
+    optimizer = Own([param], lr=1, fused=fused)
+    if way == "class":
+        Own.step = before(Own.step, clip)
+    elif way == "under a scheduler":
+        optimizer.step = before(Own.step, clip).__get__(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 9)
+    if way == "hook":
+        optimizer.register_step_pre_hook(clip)
+    elif way == "global hook":
+        request.addfinalizer(register_optimizer_step_pre_hook(clip).remove)
+    elif way == "instance":
+        optimizer.step = before(optimizer.step, clip)
+    started(torch_device, init_scale=1024.0).step(optimizer, *[clip] * (way == "closure"))
+    assert param.tolist() == [0.5] * 3
+
+
+def test_schedulers_and_post_hooks_keep_the_fused_step(torch_device):
+    param = with_gradient(8, torch_device)
+    optimizer = lt.SGD([param], lr=0.5)
+    torch.optim.lr_scheduler.StepLR(optimizer, 9)
+    optimizer.register_step_post_hook(lambda *_: None)
+    started(torch_device).step(optimizer)
+    assert (param.tolist(), param.grad.tolist()) == ([0.5] * 3, [8] * 3)
+
+
+def test_a_closure_may_make_scaled_gradients(torch_device):
+    param, scaler = torch.ones((), device=torch_device, requires_grad=True), started(torch_device)
+    optimizer = lt.SGD([param], lr=0.25)
+
+    def closure():
+        optimizer.zero_grad()
+        scaler.scale(param).backward()
+        return 7
+
+    for _ in range(2):
+        assert scaler.step(optimizer, closure) == 7
+        scaler.update()
+    assert param.item() == 0.5
+
+
+@pytest.mark.filterwarnings("ignore:.*own code runs")
+@pytest.mark.parametrize("store", [torch.clone, torch.Tensor.to_sparse], ids=["dense", "sparse"])
+def test_a_gradient_that_goes_bad_after_unscaling_skips_the_step(torch_device, store):
+    param, scaler = with_gradient(8, torch_device), started(torch_device)
+    optimizer = lt.SGD([param], lr=0.5)
+    scaler.unscale_(optimizer)
+    param.grad = store(param.grad * math.nan)
+    scaler.step(optimizer)
+    scaler.update()
+    assert (param.tolist(), optimizer.step_skipped.item(), scaler.get_scale()) == ([1] * 3, 1, 4)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("unscales", [False, True])
+def test_a_fused_optimizer_may_have_no_gradients(torch_device, unscales, hooked):
+    params = [with_gradient(8, torch_device), torch.ones(3, device=torch_device)]
+    scaler = started(torch_device, growth_interval=1)
+    for param in params:
+        optimizer = lt.SGD([param], lr=0.5, fused=True)
+        if hooked:
+            optimizer.register_step_pre_hook(lambda *_: None)
+        if unscales:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        param.optimizer = optimizer  # a scaler knows optimizers by their addresses
+    scaler.update()
+    assert ([param[0].item() for param in params], scaler.get_scale()) == ([0.5, 1], 16)
+
+
+@pytest.mark.parametrize("interval", [2**31, 2**31 + 1, 2**32 + 1, 10**10, 2**63 - 1])
+def test_a_growth_interval_may_be_too_long_to_end(torch_device, interval):
+    scaler = started(torch_device, growth_interval=interval)
+    optimizer = lt.SGD([with_gradient(8, torch_device)])
+    for _ in range(3):
+        scaler.step(optimizer)
+        scaler.update()
+    assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (8, 3)
+
+
+@pytest.mark.parametrize("kind", [lt.AdamW, lt.LAMB])
+@pytest.mark.parametrize("way", ["fused", "unscaled", "hooked", "clipped", "PyTorch's"])
+def test_skips_are_counted(torch_device, kind, way):
+    dtypes = torch.float32, torch.float32, torch.bfloat16, torch.float32
+    params = [with_gradient(1, torch_device, dtype) for dtype in dtypes]
+    params[0].grad = None
+    optimizer = kind(params, fused=True, max_grad_norm=1.0 if way == "clipped" else None)
+    if way == "hooked":
+        optimizer.register_step_pre_hook(lambda *_: None)
+    scaler_kind = torch.amp.GradScaler if way == "PyTorch's" else lt.GradScaler
+    scaler = started(torch_device, scaler_kind, enabled=way != "clipped")
+    count, counts = optimizer.skipped_steps, []
+    for value in 1, math.inf, math.nan, 1, math.inf:
+        params[1].grad.fill_(value)
+        if way == "unscaled":
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        counts.append(count.item())
+    assert counts == [0, 1, 2, 2, 3]

@@ -1,5 +1,7 @@
 """Hugging Face's Trainer, Accelerate and Lightning train as they do with PyTorch's optimizer."""
 
+import copy
+import itertools
 import math
 
 import lightning
@@ -8,6 +10,7 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins import MixedPrecision
 from torch.testing import assert_close
 
@@ -124,6 +127,37 @@ def test_trainer_follows_pytorch_and_resumes(torch_device, tmp_path, monkeypatch
         assert_close(log[-3:], found[-3:], rtol=rtol, atol=0)
 
 
+def test_trainer_in_float16_overflows_and_recovers(torch_device, tmp_path):
+    if torch_device == "cpu":
+        pytest.skip("Trainer has float16 only on a GPU")
+
+    def train(prepare):
+        settings = {"fp16": True, "max_steps": 24, "save_strategy": "no", "optim": "adamw_torch"}
+        trainer = make_trainer(torch_device, tmp_path, **settings)
+        trainer.accelerator.scaler._init_scale = 2.0**26  # far too much for float16's gradients
+        prepare(trainer).train()
+        return trainer, trainer.state.log_history[:24]
+
+    (theirs, expected), (ours, found) = train(lambda trainer: trainer), train(lt.fuse_step)
+    overflowed = [not math.isfinite(line["grad_norm"]) for line in expected]
+    assert overflowed[0] and 3 <= sum(overflowed) <= 16
+    assert [not math.isfinite(line["grad_norm"]) for line in found] == overflowed
+    assert [line["skipped_steps"] for line in found] == list(itertools.accumulate(overflowed))
+    assert ours.accelerator.scaler.get_scale() == theirs.accelerator.scaler.get_scale()
+    for key in "loss", "learning_rate":
+        assert_close([x[key] for x in found], [x[key] for x in expected], rtol=1e-2, atol=0)
+    assert found[-1]["loss"] < 0.9 * found[0]["loss"]
+
+
+def test_trainers_log_counts_skips_and_its_norm_costs_no_pass(torch_device, tmp_path, monkeypatch):
+    monkeypatch.setattr("lanewise.torch._accelerate.norm_of", pytest.fail)
+    trainer = make_trainer(torch_device, tmp_path, max_steps=4)
+    for call in 2, 6:
+        overflow_at(trainer.model, call)
+    lt.fuse_step(lt.fuse_step(trainer)).train()
+    assert [line["skipped_steps"] for line in trainer.state.log_history[:4]] == [0, 1, 1, 2]
+
+
 def test_trainer_takes_the_users_optimizer_or_options(torch_device, tmp_path):
     given = {"optimizer_cls_and_kwargs": (lt.Adam, {"lr": 1e-2})}
     for trainer, options, kind in [
@@ -213,6 +247,77 @@ def test_a_clip_that_the_step_cannot_do_is_left_to_accelerate(torch_device, clip
     assert_close(
         accelerate_loop(torch_device, lt, "before", clip=clip), expected, rtol=1e-2, atol=0
     )
+
+
+def accelerated_sgd(device, scaled):
+    """One weight of 1 and a rate of 1, and a function that gives the weight a gradient."""
+    accelerator = Accelerator(cpu=device == "cpu")
+    if scaled:
+        give_scaler(accelerator)
+    model = torch.nn.ParameterList([torch.ones((), device=accelerator.device)])
+    optimizer = lt.fuse_step(accelerator).prepare(lt.SGD(model.parameters(), lr=1))
+    return accelerator, model, optimizer, lambda slope: accelerator.backward(model[0] * slope)
+
+
+@pytest.mark.parametrize(("scaled", "unscales"), [(False, False), (True, False), (True, True)])
+def test_a_loop_may_look_at_the_norm_before_it_steps(torch_device, scaled, unscales):
+    accelerator, model, optimizer, backward = accelerated_sgd(torch_device, scaled)
+    backward(4)
+    if unscales:
+        accelerator.unscale_gradients()
+    norms = [accelerator.clip_grad_norm_(model.parameters(), x).item() for x in (0.5, 2)]
+    assert norms == [4, 0.5]
+    assert model[0].grad.item() == (1024 if scaled and not unscales else 4), "the step clips"
+    optimizer.step()
+    assert model[0].item() == pytest.approx(0.5, rel=1e-5)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("clears", ["wrapper", "optimizer", "model"])
+def test_a_noted_limit_ends_with_its_gradients(torch_device, clears, set_to_none):
+    accelerator, model, optimizer, backward = accelerated_sgd(torch_device, scaled=True)
+    backward(math.inf)
+    assert not accelerator.clip_grad_norm_(model.parameters(), 0.5).isfinite()
+    owners = {"wrapper": optimizer, "optimizer": optimizer.optimizer, "model": model}
+    owners[clears].zero_grad(set_to_none)
+    backward(4)
+    optimizer.step()
+    assert model[0].item() == -3
+
+
+def test_gradients_that_come_after_a_clip_are_not_clipped(torch_device):
+    accelerator, model, optimizer, backward = accelerated_sgd(torch_device, scaled=True)
+    backward(4)
+    accelerator.clip_grad_norm_(model.parameters(), 0.5)
+    backward(2)
+    optimizer.step()
+    assert model[0].item() == pytest.approx(-1.5, rel=1e-5)
+
+
+WRAPPERS = {
+    "Lightning": LightningOptimizer,
+    "Fabric": lambda optimizer: lightning.Fabric(accelerator="cpu").setup_optimizers(optimizer),
+    "Accelerate": lambda optimizer: lt.fuse_step(Accelerator(cpu=True)).prepare(optimizer),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_wrapper_shows_and_changes_the_real_optimizer(wrap):
+    param = torch.ones(4, dtype=torch.bfloat16)
+    real = lt.AdamW([param], max_grad_norm=1.0, master_weights=True)
+    wrapper = wrap(real)
+    param.grad = torch.ones_like(param)
+    real.step()
+    assert (wrapper.grad_norm.item(), wrapper.max_grad_norm, wrapper.master_weights) == (2, 1, True)
+    saved = copy.deepcopy(wrapper.state_dict())
+
+    real.step()
+    param.grad.fill_(math.inf)
+    real.step()
+    assert (wrapper.step_skipped.item(), wrapper.skipped_steps.item()) == (1, 1)
+    wrapper.max_grad_norm = 3.0
+    wrapper.load_state_dict(saved)
+    assert (real.max_grad_norm, real.state[param]["step"].item()) == (3, 1)
 
 
 class Language(lightning.LightningModule):

@@ -4,47 +4,87 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import warnings
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from torch.amp.grad_scaler import OptState
 
-from lanewise.torch._clip import Tensors, _listed
-from lanewise.torch._optimizer import FusedOptimizer
+from lanewise.torch import _wrappers
+from lanewise.torch._clip import Tensors, _listed, clip_grads_with_norm_
+from lanewise.torch._optimizer import FusedOptimizer, norm_of
 from lanewise.torch._scaler import GradScaler
+from lanewise.torch._sharding import placed_like
 
 
 class FusedStepOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     """Accelerate's wrapper, with a clip that waits for the next step."""
 
-    _max_norm = math.inf
-    _norm: torch.Tensor | None = None
+    #: The limit that has been noted for the present gradients.
+    _max_norm: float | None = None
+    #: Where the step is to write their norm.
+    _deferred_norm: torch.Tensor | None = None
 
-    def clip_in_step(self, max_norm: float) -> torch.Tensor:
-        """Gives a tensor that is NaN until the step writes the norm to it."""
-        self._max_norm = min(self._max_norm, max_norm)
-        if self._norm is None:
-            self._norm = torch.full_like(self.optimizer.grad_norm, math.nan)
-        return self._norm
+    def clip_in_step(self, max_norm: float, defers_norm: bool) -> torch.Tensor:
+        """Gives the norm. A deferred one costs no pass of its own, but is NaN until the step."""
+        earlier = self._max_norm
+        self._max_norm = min(max_norm, earlier or math.inf)
+        if not defers_norm:
+            norm = self._measure()
+            return norm if earlier is None else norm.where(~(norm > earlier), earlier)
+        if self._deferred_norm is None:
+            self._deferred_norm = torch.full_like(self.optimizer.grad_norm, math.nan)
+        return self._deferred_norm
+
+    def clip_now(self) -> None:
+        """A noted limit is not for gradients that come later."""
+        if self._max_norm is not None:
+            clip_grads_with_norm_(self.optimizer._parameters(), self._max_norm, self._measure())
+            self._forget_limit()
+
+    def _forget_limit(self) -> None:
+        self._max_norm = self._deferred_norm = None
+
+    def _measure(self) -> torch.Tensor:
+        """The norm that the gradients have without the loss scale. It does not wait."""
+        params, scaler = self.optimizer._parameters(), self.scaler
+        norm = norm_of(placed_like(p.grad, p) for p in params if p.grad is not None)
+        if scaler is None or not scaler.is_enabled() or scaler._scale is None:
+            return norm
+        state = scaler._per_optimizer_states.get(id(self.optimizer))
+        is_scaled = state is None or state["stage"] is OptState.READY
+        return norm / scaler._scale.to(norm.device) if is_scaled else norm
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(set_to_none)
+        if self.gradient_state.sync_gradients:  # or else it has done nothing
+            self._forget_limit()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if self._norm is None or not self.gradient_state.sync_gradients:
+        if self._max_norm is None or not self.gradient_state.sync_gradients:
             return super().step(closure)
         own = self.optimizer.max_grad_norm
         self.optimizer.max_grad_norm = min(self._max_norm, own or math.inf)
         try:
             result = super().step(closure)
-            self._norm.copy_(self.optimizer.grad_norm)
+            if self._deferred_norm is not None:
+                self._deferred_norm.copy_(self.optimizer.grad_norm)
             return result
         finally:
-            self.optimizer.max_grad_norm, self._max_norm, self._norm = own, math.inf, None
+            self.optimizer.max_grad_norm = own
+            self._forget_limit()
 
     @property
     def step_was_skipped(self) -> bool:
         """Reading the flag waits for the device, so only a run with a scaler asks."""
         return self.scaler is not None and bool(self.optimizer.step_skipped)
+
+
+_wrappers.forward(FusedStepOptimizer, FusedOptimizer._forwarded())
 
 
 def check(accelerator: Any) -> None:
@@ -66,6 +106,8 @@ def install(accelerator: Any) -> None:
         _adopt(wrapper)
     accelerator.prepare_optimizer = functools.partial(_prepare_optimizer, accelerator)
     accelerator.clip_grad_norm_ = functools.partial(_clip_grad_norm_, accelerator)
+    if getattr(accelerator.backward, "func", None) is not _backward:
+        accelerator.backward = functools.partial(_backward, accelerator, accelerator.backward)
 
 
 def _warn_of(optimizer: torch.optim.Optimizer) -> None:
@@ -86,6 +128,22 @@ def _prepare_optimizer(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     return wrapper
 
 
+def _backward(accelerator: Any, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A step may have been left out, and the gradients cleared in a way that no wrapper sees."""
+    for wrapper in accelerator._optimizers:
+        if isinstance(wrapper, FusedStepOptimizer):
+            wrapper.clip_now()
+    return backward(*args, **kwargs)
+
+
+def _is_trainers_own(call: FrameType) -> bool:
+    """Trainer only logs the norm, after the step. A subclass that calls its method may do more."""
+    frames = call, call.f_back
+    return all(
+        f is not None and f.f_globals.get("__name__") == "transformers.trainer" for f in frames
+    )
+
+
 def _with_gradients(parameters: list[torch.Tensor]) -> set[int]:
     return {id(parameter) for parameter in parameters if parameter.grad is not None}
 
@@ -100,5 +158,5 @@ def _clip_grad_norm_(
         for wrapper in accelerator._optimizers:
             is_fused = isinstance(wrapper, FusedStepOptimizer)
             if is_fused and clipped == _with_gradients(wrapper.optimizer._parameters()):
-                return wrapper.clip_in_step(float(max_norm))
+                return wrapper.clip_in_step(float(max_norm), _is_trainers_own(sys._getframe(1)))
     return type(accelerator).clip_grad_norm_(accelerator, parameters, max_norm, norm_type)

@@ -1,18 +1,23 @@
-"""Loading an optimizer's state as it was saved, or else not at all."""
+"""Loading an optimizer's state with all its digits, or else not at all."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lanewise.torch._sharding import placements
-from lanewise.torch._state import MASTERS, scalar_state
+from lanewise import _core
+from lanewise.torch._sharding import local, placements
+from lanewise.torch._state import dtype_for, scalar_state
+from lanewise.torch._support import in_memory_order
 
 if TYPE_CHECKING:
     from lanewise.torch._optimizer import FusedOptimizer, Group
+
+_KEEPS_ALL = _core.Precision(rounding="stochastic", master_weights=True)
 
 
 def _check_tensor(where: str, value: Any, param: torch.Tensor, dtype: torch.dtype | None) -> None:
@@ -24,6 +29,8 @@ def _check_tensor(where: str, value: Any, param: torch.Tensor, dtype: torch.dtyp
             f"{where} has shape {tuple(value.shape)}, "
             f"but its parameter has shape {tuple(param.shape)}"
         )
+    if value.is_meta and not param.is_meta:
+        raise ValueError(f"{where} is on the meta device, so it has no values")
     if placements(value) != placements(param):
         raise ValueError(
             f"{where} has placements {placements(value)}, but its parameter has {placements(param)}"
@@ -36,35 +43,73 @@ def _check_tensor(where: str, value: Any, param: torch.Tensor, dtype: torch.dtyp
         raise ValueError(f"{where} has dtype {value.dtype}, but must be {need}")
 
 
-def _fitted(
-    optimizer: FusedOptimizer, where: str, key: str, value: Any, param: torch.Tensor
-) -> Any:
-    is_tensor = isinstance(value, torch.Tensor)
-    master_key, master_dtype = MASTERS.get(param.dtype, (None, None))
-    if key == "step" or key in optimizer._rule.scalar_states:
-        if is_tensor and value.numel() != 1:
+def _check_scalar(where: str, value: Any, is_count: bool) -> None:
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
             raise ValueError(f"{where} has shape {tuple(value.shape)}, but must have one element")
-        if not is_tensor and not isinstance(value, (int, float)):
-            raise ValueError(f"{where} is a {type(value).__name__}, but must be a number")
-        return scalar_state(value, param)
-    if key in optimizer._rule.tensor_states:
-        _check_tensor(where, value, param, None)
-    elif key == master_key:
-        if not optimizer.master_weights:
+        if value.is_meta or not (is_count or value.is_complex()):
+            return
+        value = value.item()
+    if not isinstance(value, (int, float)):
+        raise ValueError(f"{where} is a {type(value).__name__}, but must be a number")
+    if is_count and not 0 <= value < math.inf:
+        raise ValueError(f"{where} is {value}, but must be finite and not negative")
+
+
+class _Fitter:
+    """Turns saved values into state that a step can write to."""
+
+    def __init__(self, optimizer: FusedOptimizer) -> None:
+        layout = optimizer._layout()
+        self._precision, self._others = layout.precision, optimizer.other_state_keys
+        self._declared = {each.name: each for each in reversed(layout.lists)}
+        self._addresses: set[int] = set()
+
+    def fitted(self, where: str, key: str, value: Any, param: torch.Tensor) -> Any:
+        declared = self._declared.get(key)
+        # A master or a count that this optimizer does not keep has a dtype all the same.
+        dtype = declared and (
+            dtype_for(declared, param.dtype, self._precision)
+            or dtype_for(declared, param.dtype, _KEEPS_ALL)
+        )
+        if declared is None or dtype is None:
+            if key not in self._others:
+                raise ValueError(
+                    f"{where} is state that this optimizer cannot use for a {param.dtype}"
+                )
+            return value.to(param.device) if isinstance(value, torch.Tensor) else value
+        if declared.is_scalar:
+            _check_scalar(where, value, is_count=key == "step")
+            return self._writable(scalar_state(value, param, dtype))
+        if declared.is_master and not declared.is_kept(self._precision):
             raise ValueError(f"{where} needs an optimizer with master_weights=True")
-        _check_tensor(where, value, param, master_dtype)
-    elif key not in optimizer.other_state_keys:
-        raise ValueError(f"{where} is state that this optimizer cannot use for a {param.dtype}")
-    return value.to(param.device) if is_tensor else value
+        _check_tensor(where, value, param, dtype if declared.is_master else None)
+        # Narrower state would stall where this optimizer's own does not. Wider state stays.
+        if value.dtype != dtype:
+            dtype = torch.promote_types(value.dtype, dtype) if value.itemsize > 1 else dtype
+        return self._writable(value.to(param.device, dtype))
+
+    def _writable(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor, or a copy unless each element has plain memory of its own."""
+        if tensor.layout != torch.strided:
+            return tensor.to_dense()
+        tensor = tensor.resolve_conj().resolve_neg()
+        memory = local(tensor)
+        if type(memory) is not torch.Tensor or memory.numel() == 0:
+            return tensor
+        if memory.data_ptr() in self._addresses or not in_memory_order(memory).is_contiguous():
+            return tensor.clone()
+        self._addresses.add(memory.data_ptr())
+        return tensor
 
 
 def _needed_keys(optimizer: FusedOptimizer, where: str, group: Group) -> list[str]:
     try:
         optimizer._hyperparameters(group)
-        keys = optimizer._state_keys(group)
+        keys = [each.name for each in optimizer._layout().used_by(group) if each.is_the_rules]
     except KeyError as missing:
         raise ValueError(f"{where} lacks {missing}") from None
-    return [key for key in keys if key is not None and key not in optimizer._optional_state]
+    return [key for key in keys if key not in optimizer._optional_state]
 
 
 @contextlib.contextmanager
@@ -79,7 +124,7 @@ def exact_state(optimizer: FusedOptimizer) -> Iterator[None]:
     labels: dict[torch.Tensor, str] = {}
 
     def take(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        others = dict(checkpoint["state"])
+        others, fitter = dict(checkpoint["state"]), _Fitter(optimizer)
         # PyTorch refuses groups of other sizes itself.
         saved_groups, groups = checkpoint["param_groups"], optimizer.param_groups
         if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in groups]:
@@ -89,7 +134,7 @@ def exact_state(optimizer: FusedOptimizer) -> Iterator[None]:
                 if name in others:
                     where = labels[param] = f"{call}: state[{name!r}]"
                     loaded[param] = {
-                        key: _fitted(optimizer, f"{where}[{key!r}]", key, value, param)
+                        key: fitter.fitted(f"{where}[{key!r}]", key, value, param)
                         for key, value in others.pop(name).items()
                         if value is not None
                     }

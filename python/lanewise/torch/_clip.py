@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 
 import torch
 
@@ -47,9 +48,17 @@ def get_total_norm(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """The norm of all the tensors together, in float32, or in float64 if any tensor is."""
+    """The norm of all the tensors together, in float32, or in float64 if any tensor is.
+
+    With a `dtype`, the norm has that dtype, and is computed in at least its precision.
+    """
     tensors, order = _listed(tensors), float(norm_type)
+    if dtype is not None:
+        if dtype.to_real() == torch.float64:
+            tensors = [t.detach().to(torch.promote_types(t.dtype, dtype)) for t in tensors]
+        return get_total_norm(tensors, order, error_if_nonfinite, foreach).to(dtype.to_real())
     if not tensors:
         return torch.tensor(0.0)
     reason = why_unsupported(tensors) if order > 0 else "the order is not positive"
@@ -89,7 +98,11 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> torch.Tensor:
     """Clips the gradients by their total norm, and returns that norm as it was before."""
-    parameters = _listed(parameters)
+    is_generator, parameters = isinstance(parameters, Generator), _listed(parameters)
+    if is_generator and not parameters:  # most likely one that has been used up
+        warnings.warn(
+            "`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=2
+        )
     total_norm = get_total_norm(_gradients(parameters), norm_type, error_if_nonfinite, foreach)
     clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
     return total_norm

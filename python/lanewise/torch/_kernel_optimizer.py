@@ -69,19 +69,22 @@ class KernelOptimizer(FusedOptimizer):
         states = [key for key in cls.scalar_state if key != "step"]
         states += [key for key in kernel._scalars if key == "step"]
         others = [key for key in kernel._scalars if key not in states]
-        cls._state_names = (*kernel._tensors[2:], *states)
-        taken = {*cls._options, "params", "master", "master_remainder"}
-        clashes = taken & {*others, *cls._state_names} | {"step"} & set(kernel._tensors[2:])
+        rule = _RuleKernel(kernel, states, others)._rule(len(states))
+        state_names = {*kernel._tensors[2:], *states}
+        masters = [each.name for each in rule.state_lists() if each.is_master]
+        taken = {*cls._options, "params", *masters}
+        clashes = taken & {*others, *state_names} | {"step"} & set(kernel._tensors[2:])
         if clashes:
             raise TypeError(f"{name}: {min(clashes)} is the optimizer's own name; rename it")
         for key, value in cls.initial_state.items():
-            if key not in cls._state_names or (isinstance(value, str) and value not in others):
+            if key not in state_names or (isinstance(value, str) and value not in others):
                 raise TypeError(
                     f"{name}: initial_state has {key}={value!r}, which the kernel lacks"
                 )
+            rule.declare(key, value if isinstance(value, str) else float(value))
         parameters = inspect.signature(kernel).parameters
         cls._defaults = {key: parameters[key].default for key in others}
-        cls._rule = _RuleKernel(kernel, states, others)._rule(len(states))
+        cls._rule = rule
         if inspect.unwrap(cls.__init__) is KernelOptimizer.__init__:
             cls._declare(parameters_of(KernelOptimizer.__init__) + [parameters[k] for k in others])
 
@@ -103,6 +106,3 @@ class KernelOptimizer(FusedOptimizer):
     def _hyperparameters(self, group: Group) -> list[Any]:
         values = [group[key] for key in self._defaults]
         return [number(x) if isinstance(x, torch.Tensor) else x for x in values]
-
-    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
-        return {key: group[x] if isinstance(x, str) else x for key, x in self.initial_state.items()}

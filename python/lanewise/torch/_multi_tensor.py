@@ -11,6 +11,7 @@ import torch
 import lanewise as lw
 from lanewise import _core
 from lanewise.torch._optimizer import number
+from lanewise.torch._support import in_memory_order
 
 TensorLists = Sequence[Sequence[torch.Tensor]]
 Flag = torch.Tensor | None
@@ -18,7 +19,7 @@ Flag = torch.Tensor | None
 
 def _flat(where: str, tensor: torch.Tensor) -> torch.Tensor:
     """A dense tensor's elements in memory order."""
-    ordered = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    ordered = in_memory_order(tensor)
     if not ordered.is_contiguous():
         raise ValueError(f"{where} has gaps, so it needs the shape of the others at its place")
     return ordered.view(-1)
@@ -147,6 +148,7 @@ def multi_tensor_l2norm(
 
 
 _threads = threading.local()
+_PLAIN = _core.Precision()
 
 
 def multi_tensor_adam(
@@ -174,5 +176,5 @@ def multi_tensor_adam(
     scalars = float(step) - 1, *numbers, bool(mode), False, bool(bias_correction)
     # The count is a number here, so it goes with the hyperparameters. The other state is absent.
     lists = _core.Lists([params, grads, mean, square, [], [], [], []], [len(params)])
-    _threads.adam.run(lists, [(x,) for x in scalars], None, None, noop_flag, None, None)
+    _threads.adam.run(lists, [(x,) for x in scalars], _PLAIN, found_inf=noop_flag)
     torch.autograd.graph.increment_version([*params, *mean, *square])

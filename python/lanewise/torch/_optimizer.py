@@ -8,8 +8,9 @@ import inspect
 import math
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.optim.optimizer import (
@@ -19,7 +20,8 @@ from torch.optim.optimizer import (
 )
 
 from lanewise import _core
-from lanewise.torch import _checkpoint, _signature, _state
+from lanewise._state_layout import StateLayout
+from lanewise.torch import _checkpoint, _signature, _state, _wrappers
 from lanewise.torch._clip import clip_grads_with_norm_, get_total_norm
 from lanewise.torch._sharding import Shards, is_distributed, local, placed_like, whole
 from lanewise.torch._support import as_real, warn_of_fallback, why_unsupported
@@ -37,14 +39,25 @@ def number(value: float | torch.Tensor) -> float | torch.Tensor:
     return value if isinstance(value, torch.Tensor) and not value.is_cpu else float(value)
 
 
+def norm_of(grads: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The 2-norm of gradients of any kind, as a plain tensor."""
+    return whole(get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads]))
+
+
+class Outcome(NamedTuple):
+    """What a step reports, in the order in which a stepper takes it."""
+
+    grad_norm: torch.Tensor
+    step_skipped: torch.Tensor
+    skipped_steps: torch.Tensor
+
+
 class FusedOptimizer(torch.optim.Optimizer):
     """Runs a rule as the fused step. It comes before PyTorch's own class among the bases."""
 
     _rule: ClassVar[_core.Rule]
-    #: The rule's state in its order, and that of it which a checkpoint may lack.
-    _state_names: ClassVar[tuple[str, ...]]
+    #: The rule's state that a checkpoint may lack.
     _optional_state: ClassVar[tuple[str, ...]] = ()
-    _overrides_step: ClassVar[bool] = False
     # Kept out of param_groups, where a distributed checkpoint would insist on them.
     _options: ClassVar[tuple[str, ...]] = (
         "max_grad_norm",
@@ -72,8 +85,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Made when first needed, so that a copy or an unpickled optimizer makes its own.
     _plain_stepper: _core.Stepper | None = None
     _steppers: dict[torch.device, _core.Stepper] | None = None
-    _outcome: tuple[torch.Tensor, torch.Tensor] | None = None
+    _outcome: Outcome | None = None
     _shards: dict[torch.device, Shards] | None = None
+    _last_layout: StateLayout | None = None
+    #: The last `step` that was found to be bare.
+    _bare_step: Any = None
+    #: State that took its first value from an option, in a step that was then skipped.
+    _unstepped: Sequence[_state.Made] = ()
 
     def __init__(
         self,
@@ -106,10 +124,24 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init__(params, *args, **kwargs)
         if fused:
             self._step_supports_amp_scaling = True
+        squares = [each.name for each in self._layout().lists if each.may_hold_squares]
+        if squares and self.state_dtype == torch.float16:
+            warnings.warn(
+                f"{name}: state_dtype is float16, in which the square of a gradient under 2e-4 "
+                f"underflows to zero. If {' or '.join(squares)} holds such squares, the weights "
+                "will move much too far. bfloat16 has the same size and float32's range",
+                stacklevel=3,
+            )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._overrides_step = inspect.unwrap(cls.step) is not inspect.unwrap(FusedOptimizer.step)
+        if _wrappers.is_wrapper(cls):  # what it inherits from us would hide its __getattr__
+            _wrappers.forward(cls, [*cls._forwarded(), "_unstepped", "load_state_dict"])
+
+    @classmethod
+    def _forwarded(cls) -> list[str]:
+        """The attributes that a wrapper must not have of its own."""
+        return [*cls._options, *Outcome._fields, "grad_scale", "found_inf", "had_gradients"]
 
     @classmethod
     def _declare(cls, own: list[inspect.Parameter]) -> None:
@@ -141,19 +173,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The rule's scalars after its state."""
         raise NotImplementedError
 
-    def _state_keys(self, group: Group) -> tuple[str | None, ...]:
-        """The rule's state in its order, with None for what this group does not use."""
-        return self._state_names
+    def _layout(self) -> StateLayout:
+        """For the options as they are now."""
+        options = self.state_dtype, self.rounding, self.seed, self.master_weights
+        layout = self._last_layout
+        if layout is None or layout.options != options:
+            layout = self._last_layout = StateLayout(self._rule, options)
+        return layout
 
-    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
-        """The first value of the state that does not start at zero, given the state so far."""
-        return {}
-
-    def _all_keys(self, group: Group) -> tuple[str | None, ...]:
-        """The rule's state, and then what low precision adds."""
-        masters = ("master", "master_remainder") if self.master_weights else (None, None)
-        counts = self.rounding == "stochastic" and "step" not in self._state_names
-        return *self._state_keys(group), *masters, "step" if counts else None
+    def _is_watched(self) -> bool:
+        """Whether a call of `step` would run other code before the update."""
+        if self._optimizer_step_pre_hooks or _global_optimizer_pre_hooks:
+            return True
+        step = getattr(self.step, "__func__", self.step)
+        if step is not self._bare_step and _wrappers.is_bare(step):
+            self._bare_step = step
+        return step is not self._bare_step
 
     @property
     def _scale(self) -> torch.Tensor | None:
@@ -168,14 +203,19 @@ class FusedOptimizer(torch.optim.Optimizer):
     def grad_norm(self) -> torch.Tensor:
         """The last step's gradient norm, unscaled and before clipping. It changes in place.
 
-        It is measured only with `max_grad_norm` or a scaler's fused step, and is NaN until then.
+        It is measured only with `max_grad_norm` or a scaler, and is NaN until then.
         """
-        return (self._outcome or self._place_outcome(self._parameters()))[0]
+        return (self._outcome or self._place_outcome(self._parameters())).grad_norm
 
     @property
     def step_skipped(self) -> torch.Tensor:
         """1 if the last step was skipped, and otherwise 0. It changes in place."""
-        return (self._outcome or self._place_outcome(self._parameters()))[1]
+        return (self._outcome or self._place_outcome(self._parameters())).step_skipped
+
+    @property
+    def skipped_steps(self) -> torch.Tensor:
+        """How many steps this object has skipped. It changes in place."""
+        return (self._outcome or self._place_outcome(self._parameters())).skipped_steps
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -209,43 +249,63 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As PyTorch's."""
-        for param in self._parameters() if self.master_weights else ():
-            _state.drop_stale_master(self.state.get(param, {}), param)
-        return super().state_dict()
+        if self.master_weights:
+            self._drop_stale_masters()
+        saved = super().state_dict()
+        if self._unstepped:
+            saved["state"] = _state.without(saved["state"], self._unstepped)
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As PyTorch's, but state keeps its dtype, and state that does not fit is refused."""
+        """As PyTorch's, but state is never narrowed, and state that does not fit is refused."""
         with _checkpoint.exact_state(self):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = (*self._options, "_step_supports_amp_scaling")
+        kept = (*self._options, "_step_supports_amp_scaling", "_unstepped")
         return super().__getstate__() | {k: v for k, v in vars(self).items() if k in kept}
 
     def _parameters(self) -> list[torch.Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _place_outcome(self, params: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _drop_stale_masters(self) -> None:
+        """Those from before a change of a parameter's dtype, which no checkpoint may hold."""
+        layout = self._layout()
+        for master in (each for each in layout.lists if each.is_master):
+            for param in self._parameters():
+                state = self.state.get(param, {})
+                if master.name in state and not _state.dtype_for(
+                    master, param.dtype, layout.precision
+                ):
+                    del state[master.name]
+
+    def _place_outcome(self, params: list[torch.Tensor]) -> Outcome:
         device = params[0].device if params else torch.device("cpu")
         is_wide = any(p.dtype in (torch.float64, torch.complex128) for p in params)
         dtype = torch.float64 if is_wide else torch.float32
         known = self._outcome
-        if known is None or (known[0].device, known[0].dtype) != (device, dtype):
+        if known is None or (known.grad_norm.device, known.grad_norm.dtype) != (device, dtype):
             with torch.inference_mode(False):  # a logger may be the first to ask
-                known = self._outcome = (
+                count = torch.zeros((), dtype=torch.int32, device=device)
+                if known is not None and not known.skipped_steps.is_meta:
+                    count.copy_(known.skipped_steps)
+                known = self._outcome = Outcome(
                     torch.full((), math.nan, dtype=dtype, device=device),
                     torch.zeros((), dtype=torch.float32, device=device),
+                    count,
                 )
         return known
 
-    def _run(
-        self, stepper: _core.Stepper, tensors: Any, *step_inputs: Any, shards: Shards | None = None
-    ) -> None:
-        by_group = [self._hyperparameters(group) for group in self.param_groups]
-        precision = self.rounding == "stochastic", self.seed % 2**64, self.master_weights
-        inputs: tuple[Any, ...] = *step_inputs, *precision, shards
-        stepper.run(tensors, list(zip(*by_group, strict=True)), *inputs)
-        self.had_gradients = True
+    def _report_skip(self, skip: torch.Tensor | bool) -> None:
+        """For a decision that was not the fused step's own."""
+        self.step_skipped.fill_(skip)
+        self.skipped_steps.add_(skip)
+
+    def _can_skip(self) -> bool:
+        return not (self.max_grad_norm is None and self._scale is None and self.found_inf is None)
+
+    def _hyperparameters_by_group(self) -> list[tuple[Any, ...]]:
+        return list(zip(*map(self._hyperparameters, self.param_groups), strict=True))
 
     def _step(self) -> None:
         with self._stepping:
@@ -257,12 +317,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         stepper, groups = self._plain_stepper, self.param_groups
         if stepper is None or any(group.get("differentiable") for group in groups):
             return False
-        tensors = _core.Walk([(g["params"], self._all_keys(g)) for g in groups], self.state)
+        layout = self._layout()
+        tensors = _core.Walk(
+            [(group["params"], layout.keys(group)) for group in groups], self.state
+        )
+        outcome = self._outcome or ()
+        inputs: tuple[Any, ...] = self.max_grad_norm, self._scale, self.found_inf, *outcome
         try:
-            inputs = self.max_grad_norm, self._scale, self.found_inf, *(self._outcome or ())
-            self._run(stepper, tensors, *inputs)
+            stepper.run(tensors, self._hyperparameters_by_group(), layout.precision, *inputs)
         except (TypeError, ValueError):  # nothing was written; if it is a fault, it is raised again
             return False
+        self.had_gradients = True
         return True
 
     def _step_in_general(self) -> None:
@@ -271,32 +336,78 @@ class FusedOptimizer(torch.optim.Optimizer):
             p: placed_like(grad, p) for p in self._parameters() if (grad := p.grad) is not None
         }
         params = list(grads)
-        grad_norm, skipped = self._place_outcome(params or self._parameters())
+        outcome = self._place_outcome(params or self._parameters())
         if not params:
             self.had_gradients = False
-            grad_norm.zero_()
-            skipped.zero_()
+            outcome.grad_norm.zero_()
+            outcome.step_skipped.zero_()
             return
         reason = why_unsupported([*params, *grads.values()])
         if any(group.get("differentiable") for group in self.param_groups):
             reason = "the step is to be differentiable"
+        self._renew_state()
         if reason is not None:
             self._step_with_pytorch(reason)
             return
 
         self._refuse_repeats(grads)
-        for group in self.param_groups:
-            self._make_state(group, [param for param in group["params"] if param in grads])
-        devices = list(dict.fromkeys(param.device for param in params))
-        if len(devices) > 1:
-            self._step_across(devices, grads)
-        else:
-            scale, found_inf = (_on(devices[0], x) for x in (self._scale, self.found_inf))
-            inputs = self.max_grad_norm, scale, found_inf, grad_norm, skipped
-            stepper = self._step_on(devices[0], grads, *inputs)
-            if not any(param.is_complex() or is_distributed(param) for param in params):
-                self._plain_stepper = stepper
+        parts = _split_by_device(grads)
+        with self._making_state(grads):
+            if len(parts) > 1:
+                self._step_across(parts, grads)
+            else:
+                self._step_on_one(grads, outcome)
+        self.had_gradients = True
+        is_plain = not any(param.is_complex() or is_distributed(param) for param in params)
+        if is_plain and len(parts) == 1 and not self._unstepped:
+            self._plain_stepper = self._stepper_on(params[0].device)
         torch.autograd.graph.increment_version(list(filter(is_distributed, params)))
+
+    def _renew_state(self) -> None:
+        """Drops state that was made too early, so that this step makes it afresh."""
+        if self._unstepped and not _is_capturing(self.step_skipped.device):
+            _state.unmake(self.state, self._unstepped)
+        self._unstepped = ()
+
+    @contextlib.contextmanager
+    def _making_state(self, grads: Gradients) -> Iterator[None]:
+        """Makes the state that is missing, for a step that may yet be refused or skipped."""
+        made: list[_state.Made] = []
+        try:
+            for group in self.param_groups:
+                self._make_state(group, [p for p in group["params"] if p in grads], made)
+            yield
+        except Exception:
+            _state.unmake(self.state, made)
+            raise
+        # An option may have changed by the first step that counts. Only the device knows whether
+        # this one did, so this is the one place where a step waits for it.
+        from_options = {each.name for each in self._layout().lists if isinstance(each.first, str)}
+        if self._can_skip() and any(key in from_options for _, _, key in made):
+            skipped = self.step_skipped
+            if not _is_capturing(skipped.device) and skipped.item():
+                self._unstepped = made
+
+    def _make_state(
+        self, group: Group, params: list[torch.Tensor], made: list[_state.Made]
+    ) -> None:
+        layout = self._layout()
+        # In PyTorch's order, the scalars first.
+        for declared in sorted(layout.used_by(group), key=lambda each: not each.is_scalar):
+            key, first, is_scalar = declared.name, declared.first, declared.is_scalar
+            for param in params:
+                found = (state := self.state[param]).get(key)  # PyTorch's SGD has None for none
+                if found is not None and not is_scalar:
+                    continue
+                if (dtype := _state.dtype_for(declared, param.dtype, layout.precision)) is None:
+                    continue
+                if found is not None:
+                    state[key] = _state.scalar_state(found, param, dtype)
+                    continue
+                if isinstance(first, str):
+                    first = float((self.defaults | group)[first])
+                state[key] = _state.new_state(declared, first, param, dtype)
+                made.append((param, state, key))
 
     def _refuse_repeats(self, grads: Gradients) -> None:
         first: dict[torch.Tensor, int] = {}
@@ -307,20 +418,39 @@ class FusedOptimizer(torch.optim.Optimizer):
                     "list a tied weight once, as model.parameters() does"
                 )
 
-    def _step_across(self, devices: list[torch.device], grads: Gradients) -> None:
+    def _step_on_one(self, grads: Gradients, outcome: Outcome) -> None:
+        step, device = self._prepare(grads), outcome.step_skipped.device
+        scale, found_inf = _on(device, self._scale), _on(device, self.found_inf)
+        only_flag = found_inf is not None and scale is None and self.max_grad_norm is None
+        if only_flag and any(map(is_distributed, grads)):
+            # A step that counts its skips would check the gradients again, at a collective's cost.
+            step(found_inf=found_inf, skipped=outcome.step_skipped)
+            outcome.skipped_steps.add_(outcome.step_skipped != 0)
+        else:
+            step(self.max_grad_norm, scale, found_inf, *outcome)
+
+    def _step_across(self, parts: list[Gradients], grads: Gradients) -> None:
         """The devices share one norm and one decision. The clip factor rides in the scale."""
-        grad_norm, skipped = self.grad_norm, self.step_skipped
+        skipped, norm = self.step_skipped, self.grad_norm
         scale = _on(skipped.device, self._scale)
         skip = torch.as_tensor(self.found_inf if self.found_inf is not None else 0).to(skipped) != 0
-        if scale is not None or self.max_grad_norm is not None:
+        if self._can_skip():
+            norm = norm_of(grads.values())
+            norm = (norm if scale is None else norm / scale).to(self.grad_norm)
+            skip = skip | ~norm.isfinite()
+        if self.max_grad_norm is not None:
             scale = torch.ones_like(skipped) if scale is None else scale
-            grad_norm.copy_(whole(get_total_norm(grads.values())) / scale)
-            skip = skip | ~grad_norm.isfinite()
-            if self.max_grad_norm is not None:
-                scale = scale / (self.max_grad_norm / (grad_norm + 1e-6)).clamp(max=1)
-        for device in devices:
-            self._step_on(device, grads, None, _on(device, scale), skip.to(device), None, None)
-        skipped.copy_(skip)
+            scale = scale / (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        steps = []
+        for part in parts:
+            device = next(iter(part)).device
+            inputs = {"scale": _on(device, scale), "found_inf": skip.to(device)}
+            steps.append(functools.partial(self._prepare(part), **inputs))
+        for only_checks in True, False:  # no device writes before all have passed the checks
+            for step in steps:
+                step(only_checks=only_checks)
+        self.grad_norm.copy_(norm)
+        self._report_skip(skip.reshape(()))
 
     def _step_with_pytorch(self, reason: str) -> None:
         """Unscales, clips and steps one after another. This does write to the gradients."""
@@ -338,16 +468,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         warn_of_fallback(name, reason)
         self.had_gradients = True
         flags = [] if self.found_inf is None else [self.found_inf]
-        if self._scale is not None:
-            flags += unscale_gradients(self, self._scale.reciprocal(), True).values()
+        if self._scale is not None or flags:
+            factor = torch.ones(()) if self._scale is None else self._scale.reciprocal()
+            flags += unscale_gradients(self, factor, True).values()
         if self.max_grad_norm is not None:
-            grads = [grad for param in self._parameters() if (grad := param.grad) is not None]
-            values = [g.coalesce().values() if g.is_sparse else g for g in grads]
-            norm = whole(get_total_norm(values))
+            norm = norm_of(grad for p in self._parameters() if (grad := p.grad) is not None)
             self.grad_norm.copy_(norm)
             flags.append(~norm.isfinite())
         skip = any(flags)
-        self.step_skipped.fill_(skip)
+        self._report_skip(skip)
         if skip:
             return
         if self.max_grad_norm is not None:
@@ -365,44 +494,30 @@ class FusedOptimizer(torch.optim.Optimizer):
         finally:
             vars(self).update(given)
 
-    def _make_state(self, group: Group, params: list[torch.Tensor]) -> None:
-        keys = set(self._all_keys(group))
-        scalars = [key for key in dict.fromkeys([*self._rule.scalar_states, "step"]) if key in keys]
-        tensors = [key for key in self._rule.tensor_states if key in keys]
-        for param in params if any(keys) else ():
-            state = self.state[param]
-            for key in [key for key in scalars + tensors if state.get(key, 0) is None]:
-                del state[key]  # which is how PyTorch's SGD reads it
-            initial = self._initial_state(group, state)
-            for key in scalars:
-                value = state[key] if key in state else float(initial.get(key, 0))
-                state[key] = _state.scalar_state(value, param)
-            for key in tensors:
-                if key not in state:
-                    value = float(initial.get(key, 0))
-                    state[key] = _state.tensor_state(
-                        value, param, self.state_dtype, self.master_weights
-                    )
-            if self.master_weights:
-                _state.add_master(state, param)
-
-    def _step_on(self, device: torch.device, grads: Gradients, *inputs: Any) -> _core.Stepper:
-        """Steps one device's parameters. The others leave gaps."""
-        rows = []
+    def _prepare(self, grads: Gradients) -> Callable[..., None]:
+        """A step of these parameters, all on one device. It takes a stepper's other arguments."""
+        layout, device, rows = self._layout(), next(iter(grads)).device, []
         for group in self.param_groups:
-            keys = self._all_keys(group)
+            keys = layout.keys(group)
             for param in group["params"]:
-                row: list[Any] = [None] * (2 + len(keys))
-                if param in grads and param.device == device:
+                row: list[Any] = [None] * (2 + len(keys))  # the other parameters leave gaps
+                if param in grads:
                     grad = local(grads[param]).resolve_conj().resolve_neg()
                     row = [param, grad, *map(self.state.get(param, {}).get, keys)]
                 rows.append([as_real(local(x)) if isinstance(x, torch.Tensor) else x for x in row])
+        sizes = [len(group["params"]) for group in self.param_groups]
+        return functools.partial(
+            self._stepper_on(device).run,
+            _core.Lists(list(zip(*rows, strict=True)), sizes),
+            self._hyperparameters_by_group(),
+            layout.precision,
+            shards=self._shards_on(device),
+        )
+
+    def _stepper_on(self, device: torch.device) -> _core.Stepper:
         self._steppers = self._steppers or {}
         if device not in self._steppers:
             self._steppers[device] = _core.Stepper(self._rule)
-        sizes = [len(group["params"]) for group in self.param_groups]
-        tensors = _core.Lists(list(zip(*rows, strict=True)), sizes)
-        self._run(self._steppers[device], tensors, *inputs, shards=self._shards_on(device))
         return self._steppers[device]
 
     def _shards_on(self, device: torch.device) -> Shards | None:
@@ -418,3 +533,15 @@ class FusedOptimizer(torch.optim.Optimizer):
 
 def _on(device: torch.device, value: torch.Tensor | float | None) -> torch.Tensor | None:
     return None if value is None else torch.as_tensor(value, device=device)
+
+
+def _split_by_device(grads: Gradients) -> list[Gradients]:
+    devices = {param.device: None for param in grads}
+    if len(devices) == 1:
+        return [grads]
+    return [{p: grad for p, grad in grads.items() if p.device == device} for device in devices]
+
+
+def _is_capturing(device: torch.device) -> bool:
+    """A CUDA graph cannot wait for the device, and would make its state again at every replay."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from lanewise import _core
 from lanewise.torch._optimizer import FusedOptimizer, Group, number
 from lanewise.torch._signature import parameters_of
+from lanewise.torch._state import Made, unmake
 
 _RULES = _core.built_in_rules()
 
@@ -25,11 +27,6 @@ _PAIRED = {
 }
 
 
-def _is_set(value: float | torch.Tensor) -> bool:
-    """A tensor on a GPU counts as not zero, since reading it would wait for the device."""
-    return (isinstance(value, torch.Tensor) and not value.is_cpu) or bool(value != 0)
-
-
 class _BuiltIn(FusedOptimizer):
     #: For each hyperparameter: its key in a group, its place in a pair, and its conversion.
     _sources: ClassVar[list[tuple[str, int | None, Any]]]
@@ -38,7 +35,6 @@ class _BuiltIn(FusedOptimizer):
         super().__init_subclass__(**kwargs)
         if rule is not None:
             cls._rule, defaults = _RULES[rule]
-            cls._state_names = (*cls._rule.tensor_states, *cls._rule.scalar_states)
             cls._sources = []
             for name, default in defaults.items():
                 key, place = _PAIRED.get(name, (name, None))
@@ -53,16 +49,11 @@ class _BuiltIn(FusedOptimizer):
         ]
 
 
-class _Adam(_BuiltIn):
-    def _state_keys(self, group: Group) -> tuple[str | None, ...]:
-        return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None, "step"
-
-
-class Adam(_Adam, torch.optim.Adam, rule="adam"):
+class Adam(_BuiltIn, torch.optim.Adam, rule="adam"):
     """torch.optim.Adam as one fused step."""
 
 
-class AdamW(_Adam, torch.optim.AdamW, rule="adamw"):
+class AdamW(_BuiltIn, torch.optim.AdamW, rule="adamw"):
     """torch.optim.AdamW as one fused step."""
 
 
@@ -71,15 +62,15 @@ class SGD(_BuiltIn, torch.optim.SGD, rule="sgd"):
 
     _optional_state = ("momentum_buffer", "momentum_started")
 
-    def _state_keys(self, group: Group) -> tuple[str | None, ...]:
-        if not _is_set(group["momentum"]):
-            return None, None
-        return "momentum_buffer", "momentum_started" if _is_set(group["dampening"]) else None
-
-    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
-        if "momentum_buffer" not in state:  # the flag goes with a buffer that the user has dropped
-            state.pop("momentum_started", None)
-        return {"momentum_started": "momentum_buffer" in state}
+    def _make_state(self, group: Group, params: list[torch.Tensor], made: list[Made]) -> None:
+        """PyTorch has no flag: there, a buffer that exists has started."""
+        has_flag = "momentum_started" in self._layout().keys(group)
+        for state in filter(None, map(self.state.get, params)):
+            if state.get("momentum_buffer") is None:
+                state.pop("momentum_started", None)
+            elif has_flag:
+                state.setdefault("momentum_started", 1.0)
+        super()._make_state(group, params, made)
 
     def state_dict(self) -> dict[str, Any]:
         """In PyTorch's form, where a buffer that has seen no gradient does not exist."""
@@ -95,30 +86,35 @@ class SGD(_BuiltIn, torch.optim.SGD, rule="sgd"):
 class ASGD(_BuiltIn, torch.optim.ASGD, rule="asgd"):
     """torch.optim.ASGD as one fused step."""
 
-    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
-        return {"eta": group["lr"], "mu": 1}
-
 
 class Adagrad(_BuiltIn, torch.optim.Adagrad, rule="adagrad"):
     """torch.optim.Adagrad as one fused step."""
+
+    #: Until the first step: the constructor's state, and the form that its parameter had then.
+    _early: Sequence[tuple[Made, tuple[Any, ...]]] = ()
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         super().__init__(params, *args, **kwargs)
         # PyTorch's has its state from the start, and fails on a checkpoint that lacks some.
         self.state.clear()
+        made: list[Made] = []
         for group in self.param_groups:
-            self._make_state(group, group["params"])
+            self._make_state(group, [p for p in group["params"] if not p.is_meta], made)
+        self._early = [(each, _form_of(each[0])) for each in made]
 
-    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
-        return {"sum": (self.defaults | group)["initial_accumulator_value"]}
+    def _renew_state(self) -> None:
+        """The model may have been moved or cast since the constructor."""
+        super()._renew_state()
+        unmake(self.state, [made for made, form in self._early if _form_of(made[0]) != form])
+        self._early = ()
+
+
+def _form_of(param: torch.Tensor) -> tuple[Any, ...]:
+    return param.device, param.dtype, param.shape
 
 
 class RMSprop(_BuiltIn, torch.optim.RMSprop, rule="rmsprop"):
     """torch.optim.RMSprop as one fused step."""
-
-    def _state_keys(self, group: Group) -> tuple[str | None, ...]:
-        buffer = "momentum_buffer" if _is_set(group["momentum"]) else None
-        return "square_avg", buffer, "grad_avg" if group["centered"] else None, "step"
 
 
 class Adadelta(_BuiltIn, torch.optim.Adadelta, rule="adadelta"):
@@ -128,9 +124,6 @@ class Adadelta(_BuiltIn, torch.optim.Adadelta, rule="adadelta"):
 class Rprop(_BuiltIn, torch.optim.Rprop, rule="rprop"):
     """torch.optim.Rprop as one fused step."""
 
-    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
-        return {"step_size": group["lr"]}
-
 
 class Adamax(_BuiltIn, torch.optim.Adamax, rule="adamax"):
     """torch.optim.Adamax as one fused step."""
@@ -138,9 +131,6 @@ class Adamax(_BuiltIn, torch.optim.Adamax, rule="adamax"):
 
 class NAdam(_BuiltIn, torch.optim.NAdam, rule="nadam"):
     """torch.optim.NAdam as one fused step."""
-
-    def _initial_state(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
-        return {"mu_product": 1}
 
 
 class RAdam(_BuiltIn, torch.optim.RAdam, rule="radam"):
@@ -205,7 +195,7 @@ class LAMB(_NotPyTorchs, rule="lamb"):
         super().__init__(params, numbers | switches, **options)
 
 
-class FusedAdam(_Adam, _NotPyTorchs, rule="fused_adam"):
+class FusedAdam(_NotPyTorchs, rule="fused_adam"):
     """Adam with the arguments and defaults of apex's and DeepSpeed's FusedAdam."""
 
     _options = (*FusedOptimizer._options, "set_grad_none")

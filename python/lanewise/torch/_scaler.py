@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.amp import grad_scaler
@@ -13,12 +14,22 @@ from lanewise.torch._optimizer import FusedOptimizer
 from lanewise.torch._support import why_unsupported
 from lanewise.torch._unscale import unscale_gradients
 
+Outputs = TypeVar("Outputs")
+
 
 class GradScaler(grad_scaler.GradScaler):
     """PyTorch's scaler, with the check and the unscaling inside a lanewise optimizer's step.
 
     That step only reads the gradients, so they stay scaled; `unscale_` first gives unscaled ones.
     """
+
+    #: Shows whether a closure has made new gradients.
+    _has_scaled = False
+
+    def scale(self, outputs: Outputs) -> Outputs:  # type: ignore[override]
+        """As PyTorch's."""
+        self._has_scaled = True
+        return super().scale(outputs)  # type: ignore[call-overload,no-any-return]
 
     def _unscale_grads_(
         self,
@@ -32,8 +43,6 @@ class GradScaler(grad_scaler.GradScaler):
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self._enabled or not isinstance(optimizer, FusedOptimizer):
             return super().step(optimizer, *args, **kwargs)
-        if optimizer._overrides_step or optimizer._optimizer_step_pre_hooks:
-            return self._step_unfused(optimizer, *args, **kwargs)
         if "closure" in kwargs:
             raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
         scale, _ = self._check_scale_growth_tracker("step")
@@ -41,30 +50,45 @@ class GradScaler(grad_scaler.GradScaler):
         if state["stage"] is OptState.STEPPED:
             raise RuntimeError("step() has already been called since the last update().")
 
+        is_watched = optimizer._is_watched()
+        if not is_watched and args and args[0] is not None:
+            return self._step_after(optimizer, *args, **kwargs)
+        if is_watched and state["stage"] is OptState.READY:
+            self.unscale_(optimizer)
         if state["stage"] is OptState.READY:
             divisor = optimizer._scale  # the user's own, which PyTorch's scaler honours too
             optimizer.grad_scale = scale if divisor is None else scale * divisor
         else:
             optimizer.found_inf = _any_of(list(state["found_inf_per_device"].values()), scale)
         try:
-            result = optimizer.step(*args, **kwargs)
+            if is_watched:
+                result = _step_if_finite(optimizer, *args, **kwargs)
+            else:
+                result = optimizer.step(*args, **kwargs)
         finally:
-            vars(optimizer).pop("grad_scale", None)
+            optimizer.grad_scale = None  # so that there is one to delete
+            del optimizer.grad_scale
             optimizer.found_inf = None
-        if not optimizer.had_gradients:
+        if optimizer.had_gradients:
+            state["found_inf_per_device"] = {scale.device: optimizer.step_skipped}
+        elif not getattr(optimizer, "_step_supports_amp_scaling", False):
             raise AssertionError("No inf checks were recorded for this optimizer.")
-        state["found_inf_per_device"] = {scale.device: optimizer.step_skipped}
         state["stage"] = OptState.STEPPED
         return result
 
-    def _step_unfused(self, optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
-        """The user's code runs first. As in PyTorch, it sees only unscaled and finite gradients."""
-        optimizer.grad_norm.fill_(torch.nan)
-        skipped = optimizer.step_skipped.zero_()
-        result = super().step(optimizer, *args, **kwargs)
-        for flag in self._found_inf_per_device(optimizer).values():
-            skipped.masked_fill_(flag.to(skipped.device).reshape(()) != 0, 1)
-        return result
+    def _step_after(self, optimizer: FusedOptimizer, closure: Callable[[], Any]) -> Any:
+        """A closure sees unscaled gradients too, but it may replace them with scaled ones."""
+        state = self._per_optimizer_states[id(optimizer)]
+        has_gradients = any(param.grad is not None for param in optimizer._parameters())
+        if has_gradients and state["stage"] is OptState.READY:
+            self.unscale_(optimizer)
+        self._has_scaled = False
+        with torch.enable_grad():
+            loss = closure()
+        if self._has_scaled:
+            state.update(stage=OptState.READY, found_inf_per_device={})
+        self.step(optimizer)
+        return loss
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         if not self._enabled or new_scale is not None:
@@ -83,6 +107,19 @@ class GradScaler(grad_scaler.GradScaler):
             self._growth_interval,
         )
         states.clear()
+
+
+def _step_if_finite(optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+    """As in PyTorch, the user's code does not run on overflow. So this waits for the device."""
+    found_inf = optimizer.found_inf
+    optimizer.had_gradients = found_inf is not None
+    if found_inf is None and not getattr(optimizer, "_step_supports_amp_scaling", False):
+        return None
+    overflowed = bool(found_inf)
+    # The user's code need not reach our step, so these must not be an earlier step's.
+    optimizer.grad_norm.fill_(torch.nan)
+    optimizer._report_skip(overflowed)
+    return None if overflowed else optimizer.step(*args, **kwargs)
 
 
 def _any_of(flags: list[torch.Tensor], like: torch.Tensor) -> torch.Tensor | None:

@@ -1,31 +1,27 @@
-"""The dtypes and first values of an optimizer's state."""
+"""PyTorch's tensors for the state that a rule declares."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from lanewise import _core
 from lanewise._interop import dtype_name
 from lanewise.torch._sharding import local
 from lanewise.torch._support import as_real
 
-TRAINABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-#: By a parameter's dtype: the key and the dtype of what completes it to float32.
-MASTERS = {
-    torch.float16: ("master", torch.float32),
-    torch.bfloat16: ("master_remainder", torch.int16),
-}
+#: A tensor that a step has made: its parameter, that parameter's state, and its key there.
+Made = tuple[torch.Tensor, dict[str, Any], str]
 
 
 def parse_state_dtype(optimizer: str, given: Any) -> torch.dtype | None:
     if given is None:
         return None
-    found: torch.dtype | None = getattr(
-        torch, given if isinstance(given, str) else dtype_name(given), None
-    )
-    if found not in TRAINABLE:
+    found = getattr(torch, given if isinstance(given, str) else dtype_name(given), None)
+    if not (isinstance(found, torch.dtype) and found.is_floating_point and found.itemsize >= 2):
         raise ValueError(
             f"{optimizer}: state_dtype is {given!r}, "
             "but must be float16, bfloat16, float32 or float64"
@@ -33,41 +29,57 @@ def parse_state_dtype(optimizer: str, given: Any) -> torch.dtype | None:
     return found
 
 
-def scalar_state(value: torch.Tensor | float, param: torch.Tensor) -> torch.Tensor:
-    """A step count or the like, on its parameter's device. 16 bits would stop counting."""
-    if not isinstance(value, torch.Tensor):
-        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-        return torch.full((), float(value), dtype=dtype, device=param.device)
-    return value.to(param.device, torch.promote_types(value.dtype, torch.float32))
+@functools.lru_cache(maxsize=256)
+def dtype_for(
+    declared: _core.StateList, param: torch.dtype, precision: _core.Precision
+) -> torch.dtype | None:
+    """Of new state, or None if such a parameter has none. Complex numbers are pairs of reals."""
+    name = declared.dtype_for(param.to_real(), precision)
+    if name is None:
+        return None
+    dtype: torch.dtype = getattr(torch, name)
+    if param.is_complex and not declared.is_scalar:
+        return torch.promote_types(dtype, torch.float32).to_complex()
+    return dtype
 
 
-def tensor_state(
-    value: float, param: torch.Tensor, dtype: torch.dtype | None, has_master: bool
+def scalar_state(
+    value: torch.Tensor | float, param: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """State of the parameter's layout and sharding."""
-    if dtype is None:
-        dtype = param.dtype.to_real()
-        # float16 cannot hold a squared gradient.
-        if dtype == torch.float16 or (dtype == torch.bfloat16 and has_master):
-            dtype = torch.float32
-    if param.is_complex():
-        dtype = torch.promote_types(dtype, torch.float32).to_complex()
+    """A step count or the like, on its parameter's device, and of at least that dtype."""
+    if not isinstance(value, torch.Tensor):
+        dtype = torch.promote_types(torch.get_default_dtype(), dtype)  # as PyTorch's
+        return torch.full((), float(value), dtype=dtype, device=param.device)
+    return value.to(param.device, torch.promote_types(value.dtype, dtype))
+
+
+def new_state(
+    declared: _core.StateList, first: float, param: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """0-d, or of the parameter's layout and sharding."""
+    if declared.is_scalar:
+        return scalar_state(first, param, dtype)
+    if declared.starts_as_parameter:
+        return param.detach().to(dtype)
     state = torch.zeros_like(param, dtype=dtype)
-    if value != 0:
-        as_real(local(state)).fill_(value)
+    if first != 0:
+        as_real(local(state)).fill_(first)
     return state
 
 
-def add_master(state: dict[str, Any], param: torch.Tensor) -> None:
-    key, dtype = MASTERS.get(param.dtype, (None, None))
-    if key == "master" and key not in state:
-        state[key] = param.detach().to(dtype)
-    elif key is not None and key not in state:
-        state[key] = torch.zeros_like(param, dtype=dtype)
+def unmake(states: dict[torch.Tensor, dict[str, Any]], made: Iterable[Made]) -> None:
+    """Takes back what a step has made. State that has been loaded since then stays."""
+    for param, state, key in made:
+        state.pop(key, None)
+        if not state and states.get(param) is state:
+            del states[param]
 
 
-def drop_stale_master(state: dict[str, Any], param: torch.Tensor) -> None:
-    """One from before a change of the parameter's dtype, which no checkpoint may hold."""
-    for dtype, (key, _) in MASTERS.items():
-        if dtype != param.dtype:
-            state.pop(key, None)
+def without(saved: dict[Any, dict[str, Any]], made: Iterable[Made]) -> dict[Any, dict[str, Any]]:
+    """The state of a checkpoint, as `unmake` would have left it."""
+    dropped = {(id(state), key) for _, state, key in made}
+    kept = {
+        name: {key: x for key, x in state.items() if (id(state), key) not in dropped}
+        for name, state in saved.items()
+    }
+    return {name: state for name, state in kept.items() if state}

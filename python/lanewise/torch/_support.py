@@ -53,6 +53,11 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that is contiguous if the tensor has neither gaps nor repeats."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
 def by_device(tensors: Iterable[torch.Tensor]) -> dict[torch.device, list[torch.Tensor]]:
     """The tensors' memory as real tensors, for work that does not depend on signs."""
     groups = defaultdict(list)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -37,6 +39,8 @@ def fuse_step(target: Target, **options: Any) -> Target:
             f"fuse_step: makes no optimizer here, so pass {', '.join(options)} to yours"
         )
     _accelerate.install(accelerator)
+    if accelerator is not target:
+        _log_skips(target)
     return target
 
 
@@ -46,6 +50,21 @@ def _check_versions(accelerator: Any, is_trainer: bool) -> None:
         _versions.require("fuse_step under FSDP", "accelerate", "1.6")
     if is_trainer and "transformers" in sys.modules:
         _versions.require("fuse_step", "transformers")
+
+
+def _log_skips(trainer: Any) -> None:
+    if getattr(trainer.log, "func", None) is not _log:
+        trainer.log = functools.partial(_log, trainer, trainer.log)
+
+
+def _log(
+    trainer: Any, log: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Adds the count of skips to a line of training. Its loss has waited for the device already."""
+    count = getattr(trainer.optimizer, "skipped_steps", None)
+    if count is not None and "loss" in logs:
+        logs["skipped_steps"] = count.item()
+    return log(logs, *args, **kwargs)
 
 
 def _check_own_optimizer(trainer: Any) -> bool:

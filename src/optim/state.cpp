@@ -1,0 +1,133 @@
+#include "optim/state.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "lanewise/optim.h"
+
+namespace lanewise {
+namespace {
+
+using Holds = StateList::Holds;
+
+/// The parameters and the gradients come before the state.
+constexpr size_t kFirstState = 2;
+
+/// The names of the rule's state of the parameter's shape, and of its 0-d state.
+std::span<const std::string> tensor_states(const Rule& rule) {
+  return std::span(rule.kernel.definition().tensors).subspan(kFirstState);
+}
+std::span<const std::string> scalar_states(const Rule& rule) {
+  return std::span(rule.kernel.definition().scalars).first(rule.scalar_states);
+}
+
+/// The value of an option, if the recipe gives it as a number.
+std::optional<double> number_of(const Argument& argument) {
+  if (argument.tensors() || argument.size() != 1) return {};
+  const Scalar& scalar = argument.scalars()[0];
+  if (scalar.form != Scalar::Form::Number && scalar.form != Scalar::Form::Constant) return {};
+  if (is_float(scalar.dtype)) return std::bit_cast<double>(scalar.bits);
+  return is_signed(scalar.dtype) ? static_cast<double>(static_cast<int64_t>(scalar.bits))
+                                 : static_cast<double>(scalar.bits);
+}
+
+}  // namespace
+
+bool StateList::may_hold_squares() const {
+  return holds == Holds::Elements && kind != Kind::Average && kind != Kind::Other;
+}
+
+bool StateList::is_kept(const Precision& precision) const {
+  if (holds == Holds::Master) return precision.master_weights;
+  if (holds == Holds::Count) return precision.rounding == Rounding::Stochastic && !is_redundant;
+  return true;
+}
+
+std::optional<DType> StateList::dtype_for(DType param, const Precision& precision) const {
+  if (!is_kept(precision)) return {};
+  if (is_scalar()) return DType::Float32;  // 16 bits would stop counting
+  if (holds == Holds::Master) {
+    return param == storage->param ? std::optional(storage->dtype) : std::nullopt;
+  }
+  // float16 cannot hold a squared gradient, and master weights promise a float32 run.
+  const bool widens =
+      param == DType::Float16 || (param == DType::BFloat16 && precision.master_weights);
+  return precision.state_dtype.value_or(widens ? DType::Float32 : param);
+}
+
+const Rule& checked(const Rule& rule) {
+  const Definition& kernel = rule.kernel.definition();
+  if (kernel.tensors.size() < kFirstState || rule.scalar_states > kernel.scalars.size()) {
+    throw ValueError(
+        text(kernel.name, ": a rule takes the parameters, the gradients and its state"));
+  }
+  if ((rule.norms > 0) != static_cast<bool>(rule.finish)) {
+    throw ValueError(text(kernel.name, ": a rule has both norms and finish, or neither"));
+  }
+  for (const Rule::State& state : rule.state) {
+    if (std::ranges::count(tensor_states(rule), state.name) == 0 &&
+        std::ranges::count(scalar_states(rule), state.name) == 0) {
+      throw ValueError(text(kernel.name, ": the rule declares '", state.name,
+                            "', but its kernel has no such state"));
+    }
+  }
+  return rule;
+}
+
+std::vector<StateList> state_lists(const Rule& rule) {
+  std::vector<StateList> lists;
+  const auto add = [&](const std::string& name, Holds holds) {
+    const auto declared = std::ranges::find(rule.state, name, &Rule::State::name);
+    lists.push_back({declared == rule.state.end() ? Rule::State{name} : *declared, holds});
+  };
+  for (const std::string& name : tensor_states(checked(rule))) add(name, Holds::Elements);
+  for (const std::string& name : scalar_states(rule)) add(name, Holds::Scalar);
+  for (const MasterStorage& storage : master_storages()) {
+    lists.push_back({{storage.name}, Holds::Master, &storage});
+  }
+  lists.push_back({{"step"}, Holds::Count, nullptr, own_step_count(rule).has_value()});
+  return lists;
+}
+
+PrecisionState take_precision_state(std::vector<Argument>& arguments) {
+  if (arguments.size() < kPrecisionLists) throw ValueError("a step has too few lists");
+  const auto added = std::span(arguments).last<kPrecisionLists>();
+  const PrecisionState state{added[0].tensors(), added[1].tensors(), added[2].tensors()};
+  arguments.resize(arguments.size() - added.size());
+  return state;
+}
+
+std::optional<size_t> own_step_count(const Rule& rule) {
+  for (size_t k = 0; k < rule.scalar_states; ++k) {
+    if (scalar_states(rule)[k] == "step") return k;
+  }
+  return {};
+}
+
+InitialState InitialState::of(const Rule* rule, std::span<const Argument> hyperparameters,
+                              std::span<const std::pair<std::string, double>> others) {
+  if (rule == nullptr || rule->state.empty()) return {};
+  const auto names =
+      std::span(checked(*rule).kernel.definition().scalars).subspan(rule->scalar_states);
+  const auto option = [&](const std::string& name) -> std::optional<double> {
+    for (size_t k = 0; k < std::min(names.size(), hyperparameters.size()); ++k) {
+      if (names[k] == name) return number_of(hyperparameters[k]);
+    }
+    for (const auto& [other, value] : others) {
+      if (other == name) return value;
+    }
+    return {};
+  };
+
+  InitialState initial;
+  for (const Rule::State& state : rule->state) {
+    const auto is_zero = [&](const std::string& name) { return option(name) == 0.0; };
+    if (std::ranges::any_of(state.needs, is_zero)) initial.unused.push_back(state.name);
+    const auto* const named = std::get_if<std::string>(&state.first);
+    const double first = named != nullptr ? option(*named).value_or(0) : get<double>(state.first);
+    if (first != 0) initial.values.emplace_back(state.name, first);
+  }
+  return initial;
+}
+
+}  // namespace lanewise

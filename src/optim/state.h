@@ -1,0 +1,55 @@
+// All the state of a step: what its rule declares, and what a Precision adds. The C++ optimizers,
+// PyTorch's and `lanewise emit` make their state from this one list.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "formats/storage.h"
+#include "lanewise/step.h"
+
+namespace lanewise {
+
+/// One of the lists of tensors that a step takes after the gradients.
+struct StateList : Rule::State {
+  enum class Holds : uint8_t {
+    Elements,  // of the rule, in the parameter's shape
+    Scalar,    // of the rule, 0-d
+    Master,    // the companion of a parameter's storage
+    Count,     // 0-d: the steps so far, for the noise of a rule that does not count them
+  };
+
+  Holds holds;
+  /// For a Master.
+  const MasterStorage* storage = nullptr;
+  /// For a Count: whether the rule has one of its own, which then serves.
+  bool is_redundant = false;
+
+  bool is_the_rules() const { return holds == Holds::Elements || holds == Holds::Scalar; }
+  bool is_scalar() const { return holds == Holds::Scalar || holds == Holds::Count; }
+  bool starts_as_parameter() const { return storage != nullptr && storage->starts_as_copy; }
+  /// Whether float16 could round it to zero, and the rule then divide by that.
+  bool may_hold_squares() const;
+
+  /// Whether a step of this precision takes the list at all.
+  bool is_kept(const Precision& precision) const;
+  /// Of a new tensor for a parameter of dtype `param`. Nothing if that parameter has none.
+  std::optional<DType> dtype_for(DType param, const Precision& precision) const;
+};
+
+/// A PrecisionState's lists, which come last: the masters and the count.
+inline constexpr size_t kPrecisionLists = kMasterStorages + 1;
+
+/// Gives the rule back, unless it is malformed.
+const Rule& checked(const Rule& rule);
+
+/// The rule's tensors, its scalars, and then a PrecisionState's.
+std::vector<StateList> state_lists(const Rule& rule);
+
+/// Takes a PrecisionState's lists off the end of arguments that follow `state_lists`.
+PrecisionState take_precision_state(std::vector<Argument>& arguments);
+
+/// The place among the rule's scalars of its step count, if it has one.
+std::optional<size_t> own_step_count(const Rule& rule);
+
+}  // namespace lanewise
