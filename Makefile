@@ -18,8 +18,9 @@ APT_TEST := libgtest-dev
 APT_BUILD += libvulkan-dev glslang-dev spirv-tools
 APT_TEST += mesa-vulkan-drivers vulkan-validationlayers
 
-# PyTorch's wheel also brings the NVRTC that the CUDA back end loads.
-PIP_BUILD := nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.10
+# PyTorch's wheel also brings the NVRTC that the CUDA back end loads. apache-tvm-ffi brings
+# DLPack's header.
+PIP_BUILD := apache-tvm-ffi>=0.1.16 nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.10
 PIP_MODEL := transformers>=4.56
 PIP_TEST := pytest mypy==2.5.0 cloudpickle expecttest gfloat onnx $(PIP_MODEL) accelerate lightning
 PIP_LINT := clang-format==14.0.6 clang-tidy==23.1.7 mypy==2.5.0 ruff==0.17.8

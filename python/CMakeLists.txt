@@ -2,10 +2,14 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
+# The wheel apache-tvm-ffi has DLPack's header; Debian's is too old.
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${Python_SITEARCH} PATH_SUFFIXES tvm_ffi/include
+  DOC "The folder of dlpack/dlpack.h, version 1.3 or later" REQUIRED)
 
 file(GLOB bindings CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(_core PRIVATE lanewise)
 
 # The build runs the module to write its stub, as nanobind's own stub generator does.

@@ -25,6 +25,12 @@ jobs:
       - run: lanewise devices
       - run: lanewise verify --quick --device cpu
       - run: lanewise verify --quick --device metal
+      - name: PyTorch's mps tensors
+        env:
+          LANEWISE_TEST_DEVICES: metal:0
+        run: |
+          python -m pip install torch pytest
+          python -m pytest -q -o pythonpath= tests/python/test_mps.py
       - name: The caller's queue and buffers
         env:
           MTL_DEBUG_LAYER: "1"

@@ -124,6 +124,11 @@ def xpu_queue(index: int) -> int:
     return int(torch.xpu.current_stream(index).sycl_queue)
 
 
+def wait_for_mps() -> None:
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.mps.synchronize()
+
+
 def torch_probes() -> tuple[Any, ...]:
     """Tensors against which the native module checks its idea of PyTorch's layout."""
     torch = sys.modules["torch"]
@@ -135,13 +140,15 @@ def torch_probes() -> tuple[Any, ...]:
         strided = plain().as_strided((3, 5), (70, 11), 13).detach().requires_grad_()
         strided.grad = torch.empty_like(strided)
         torch.autograd.graph.increment_version([strided] * 11)
+        overwritten = plain()
+        torch._C._set_storage_data_ptr_access_error_msg(overwritten.untyped_storage()._cdata, "")
         others = (
             plain(torch.int32),
             plain(device="meta"),
             plain()._neg_view(),
             plain()._lazy_clone(),
         )
-        return strided, torch.nn.Parameter(plain()), *others
+        return strided, torch.nn.Parameter(plain()), overwritten, *others
 
 
 def mark_written(written: Any) -> None:

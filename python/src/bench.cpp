@@ -4,13 +4,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "gil.h"
 #include "module.h"
 
 namespace lanewise {
 
 void bind_bench(nanobind::module_& module) {
   using namespace nanobind::literals;
-  const nanobind::call_guard<nanobind::gil_scoped_release> others_may_run;
+  const nanobind::call_guard<OthersMayRun> others_may_run;
   module.def("bench_names", bench::names);
   module.def("bench_size", bench::fitting_size, "device"_a, others_may_run);
   module.def(

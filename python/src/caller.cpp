@@ -9,6 +9,7 @@
 
 #include "core/shape.h"
 #include "emit.h"
+#include "mps.h"
 #include "naming.h"
 
 namespace lanewise {
@@ -46,7 +47,7 @@ bool is_in_forward_mode() {
 
 bool is_fake(nb::handle object) {
   return TorchReader::get().impl_of(object.ptr()) == nullptr && is_torch(object) &&
-         interop().attr("is_fake")(object).is(Py_True);
+         call_python(interop().attr("is_fake"), object).is(Py_True);
 }
 
 /// A trace of real tensors would hold a result's allocation, but not the launch that fills it.
@@ -93,15 +94,17 @@ View Caller::other_view(nb::handle object) {
     exchange_ = exchange;
     if (!reader_.read(reader_.impl_of(object.ptr()), view)) {
       view = describe(*exchange, object);
-      reader_.learn(object, view);
+      if (mps::is_metal(view.device)) {
+        view = imported_.emplace_front(mps::borrow(*exchange, object)).view();
+      } else {
+        reader_.learn(object, view);
+      }
     }
   } else {
     view = imported_.emplace_front(to_tensor(object)).view();
   }
-  if (!first_.is_valid()) {
-    first_ = object;
-    first_view_ = view;
-  }
+  if (!first_.is_valid()) first_ = object;
+  if (object.is(first_)) first_view_ = view;
   return view;
 }
 
@@ -111,7 +114,9 @@ inline View Caller::view(nb::handle object) {
   }
   View found;
   const bool is_read = exchange_ != nullptr && reader_.read(reader_.impl_of(object.ptr()), found);
-  return is_read ? found : other_view(object);
+  if (!is_read) return other_view(object);
+  if (object.is(first_)) first_view_ = found;  // read again after a trace, it may have changed
+  return found;
 }
 
 bool Caller::needs_gradient(nb::handle object) {
@@ -167,6 +172,8 @@ Argument Caller::scalars(nb::handle sequence) {
   for (const nb::handle item : tuple) {
     const std::optional<Scalar> number = to_scalar(item);
     list.push_back(number ? *number : Scalar(view(item)));
+    // This view is not read again after a trace, which may give the tensor other memory.
+    if (!number && is_torch(item)) lend(item.attr("untyped_storage")(), nullptr, 0, false);
   }
   return list;
 }
@@ -197,12 +204,14 @@ Tensor Caller::allocate(const View& wanted) {
     made = torch_empty(wanted, first_, first_view_);
     if (View found; reader_.read(reader_.impl_of(made.ptr()), found)) {
       placed.data = found.data;
+    } else if (mps::is_metal(wanted.device)) {
+      return mps::borrow(*dlpack::exchange_of(Py_TYPE(first_.ptr())), made);
     } else {
       placed.data = describe(*dlpack::exchange_of(Py_TYPE(first_.ptr())), made).data;
     }
   } else if (first_.is_valid() && is_numpy(first_)) {
-    made = interop().attr("numpy_empty")(to_tuple(shape_of(wanted)), to_tuple(strides_of(wanted)),
-                                         name(wanted.dtype));
+    made = call_python(interop().attr("numpy_empty"), to_tuple(shape_of(wanted)),
+                       to_tuple(strides_of(wanted)), name(wanted.dtype));
     placed.data = to_tensor(made).data();
   } else {
     return Host::allocate(wanted);
@@ -218,9 +227,10 @@ Stream Caller::stream(Device device, Stream otherwise) const {
 void Caller::run(Plan& plan, Stream stream) {
   constexpr int64_t kLongWork = 1 << 14;
   if (is_emitting()) return collect_sources(plan);
+  if (exchange_ != nullptr && mps::is_metal(plan.device())) return mps::run(plan);
   stream = this->stream(plan.device(), stream);
   if (keeps_lock || plan.elements() < kLongWork) return plan.run(stream);
-  const nb::gil_scoped_release others_may_run;
+  const OthersMayRun others_may_run;
   plan.run(stream);
 }
 
@@ -228,7 +238,7 @@ nb::object Caller::wrap(const Tensor& tensor) const {
   if (const nb::handle made = owner_of(tensor); made.is_valid()) return nb::borrow(made);
   nb::object own = nb::cast(tensor, nb::rv_policy::copy);
   if (!first_.is_valid() || nb::isinstance<Tensor>(first_)) return own;
-  return interop().attr("to_library_of")(first_, own);
+  return call_python(interop().attr("to_library_of"), first_, own);
 }
 
 nb::object Caller::wrap(const Results::Item& result) const {
@@ -243,7 +253,7 @@ nb::object Caller::finish(const Results& results) {
   if (exchange_ != nullptr && !is_emitting()) {
     for (const nb::handle object : written_) {
       const TorchReader::Impl* const impl = reader_.impl_of(object.ptr());
-      impl != nullptr ? TorchReader::raise_version(impl) : void(mark(object));
+      impl != nullptr ? TorchReader::raise_version(impl) : void(call_python(mark, object));
     }
   }
   if (out_.is_valid()) return nb::borrow(out_);

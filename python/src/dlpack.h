@@ -1,75 +1,39 @@
-// DLPack's binary interface, version 1.
+// Tensors to and from other libraries, through DLPack 1.
 #pragma once
 
-#include <Python.h>
-
-#include <cstdint>
+#include <dlpack/dlpack.h>
+#include <nanobind/nanobind.h>
 
 #include "lanewise/tensor.h"
 
+static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "DLPack 1.3 is needed");
+
 namespace lanewise::dlpack {
 
-struct Type {
-  uint8_t code;
-  uint8_t bits;
-  uint16_t lanes;
-};
-
-struct Description {
-  void* data;
-  int32_t device_type;
-  int32_t device_index;
-  int32_t rank;
-  Type type;
-  const int64_t* shape;
-  const int64_t* strides;
-  uint64_t byte_offset;
-};
-
-/// In a capsule named "dltensor".
-struct Legacy {
-  Description tensor;
-  void* context;
-  void (*release)(Legacy*);
-};
-
-/// In a capsule named "dltensor_versioned".
-struct Versioned {
-  static constexpr uint64_t kReadOnly = 1;
-
-  uint32_t major;
-  uint32_t minor;
-  void* context;
-  void (*release)(Versioned*);
-  uint64_t flags;
-  Description tensor;
-};
-
 /// A tensor type's `__dlpack_c_exchange_api__`, which answers without the interpreter.
-struct Exchange {
-  uint32_t major;
-  uint32_t minor;
-  const void* previous;
-  const void* allocate;
-  const void* export_owned;
-  const void* import_owned;
-  int (*describe)(PyObject* tensor, Description* into);
-  int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
-};
+using Exchange = DLPackExchangeAPI;
 
 /// Null if the type has none.
 const Exchange* exchange_of(PyTypeObject* type);
 
+/// Unlike Device::dlpack_type it may be Metal's, since the functions here convert its buffers.
+DLDeviceType type_of(Device device);
+
 /// The stream on which a library now queues its work for a device.
 Stream current_stream(const Exchange& exchange, Device device);
 
-/// Errors continue a sentence that starts with the argument's name. Strides may be null.
-View view_of(const Description& tensor);
+/// Errors continue a sentence that starts with the argument's name. Strides may be null. On Metal
+/// the address means nothing: only `to_tensor` gives one.
+View view_of(const DLTensor& tensor);
+
+/// The same as a tensor that keeps `owner` alive.
+Tensor to_tensor(const DLTensor& tensor, bool writable, nanobind::handle owner);
 
 /// A capsule that keeps the tensor alive.
 PyObject* to_capsule(const Tensor& tensor, bool versioned);
 
 /// Takes a tensor from anything with `__dlpack__`, ordered after its work on the default stream.
-Tensor from_object(PyObject* object);
+/// It is read-only unless a write is sure to reach the object, and to be allowed.
+Tensor from_object(nanobind::handle object);
 
 }  // namespace lanewise::dlpack

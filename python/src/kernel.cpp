@@ -171,7 +171,7 @@ class PythonKernel : public Callable {
     for (const Value& argument : arguments) values.append(for_body(argument));
     nb::object returned;
     try {
-      returned = nb::find(this).attr("_run_body")(values);
+      returned = call_python(nb::find(this).attr("_run_body"), values);
     } catch (const nb::python_error& error) {
       if (error.matches(PyExc_TypeError)) throw BodyTypeError();
       throw;

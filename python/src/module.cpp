@@ -32,7 +32,7 @@ void bind_devices(nb::module_& module) {
       "synchronize",
       [](nb::handle name) {
         const Device device = to_device(name);
-        const nb::gil_scoped_release others_may_run;
+        const OthersMayRun others_may_run;
         synchronize(device);
       },
       "device"_a, "Waits for the work on a device's default stream.");
@@ -49,6 +49,7 @@ void bind_devices(nb::module_& module) {
 }
 
 void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
+  halt_if_thread_ends(thrown);
   try {
     std::rethrow_exception(thrown);
   } catch (const TypeError& error) {

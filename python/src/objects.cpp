@@ -5,12 +5,16 @@
 
 #include "core/shape.h"
 #include "core/text.h"
+#include "mps.h"
 
 namespace lanewise {
 namespace {
 
 struct Release {
-  void operator()(void* object) const {
+  std::shared_ptr<void> held;
+
+  void operator()(void* object) {
+    held.reset();
     if (!nb::is_alive()) return;
     const nb::gil_scoped_acquire gil;
     Py_DECREF(static_cast<PyObject*>(object));
@@ -147,12 +151,12 @@ Value to_value(nb::handle object) {
   }
 }
 
-Tensor owning(const View& view, nb::handle owner) {
+Tensor owning(const View& view, nb::handle owner, std::shared_ptr<void> held) {
   if (view.rank > kMaxRank)
     throw ValueError(text("has ", view.rank, " dimensions, but the limit is ", kMaxRank));
   Shape shape(view.shape, view.shape + view.rank);
   Shape strides(view.strides, view.strides + (view.strides == nullptr ? 0 : view.rank));
-  std::shared_ptr<void> kept(owner.inc_ref().ptr(), Release());
+  std::shared_ptr<void> kept(owner.inc_ref().ptr(), Release{std::move(held)});
   if (view.writable)
     return {view.data,          view.dtype,  std::move(shape),
             std::move(strides), view.device, std::move(kept)};
@@ -170,8 +174,8 @@ nb::handle owner_of(const Tensor& tensor) {
 }
 
 View describe(const dlpack::Exchange& exchange, nb::handle object) {
-  dlpack::Description description;
-  if (exchange.describe(object.ptr(), &description) == 0) {
+  DLTensor description;
+  if (exchange.dltensor_from_py_object_no_sync(object.ptr(), &description) == 0) {
     const View view = dlpack::view_of(description);
     refuse_unusable(object, view);
     return view;
@@ -185,17 +189,18 @@ Tensor to_tensor(nb::handle object) {
   if (nb::isinstance<Tensor>(object)) return nb::cast<Tensor>(object);
   if (is_numpy(object)) return from_numpy(object);
   if (const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()))) {
-    return owning(describe(*exchange, object), object);
+    const View view = describe(*exchange, object);
+    return mps::is_metal(view.device) ? mps::keep(*exchange, object) : owning(view, object);
   }
   if (!nb::hasattr(object, "__dlpack__")) {
     throw TypeError(text("is a ", nb::inst_name(object).c_str(),
                          ", but must be a tensor; lanewise.asarray makes one from plain data"));
   }
-  if (const nb::object why = interop().attr("why_outdated")(object); !why.is_none()) {
+  if (const nb::object why = call_python(interop().attr("why_outdated"), object); !why.is_none()) {
     throw TypeError(nb::cast<std::string>(why));
   }
   try {
-    return dlpack::from_object(object.ptr());
+    return dlpack::from_object(object);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     throw TypeError("cannot be shared through DLPack: " + first_line(error));

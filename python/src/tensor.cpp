@@ -14,20 +14,20 @@ namespace {
 using namespace nb::literals;
 
 Tensor moved(const Tensor& tensor, Device device) {
-  const nb::gil_scoped_release others_may_run;
+  const OthersMayRun others_may_run;
   return tensor.to(device);
 }
 
 void wait_for(Device device, Stream stream = {}) {
   if (device.is_host()) return;
-  const nb::gil_scoped_release others_may_run;
+  const OthersMayRun others_may_run;
   synchronize(device, stream);
 }
 
 nb::object to_numpy(const Tensor& tensor) {
   const Tensor host = moved(tensor, Device());
-  return interop().attr("numpy_view")(host, reinterpret_cast<uintptr_t>(host.data()),
-                                      host.writable());
+  return call_python(interop().attr("numpy_view"), host, reinterpret_cast<uintptr_t>(host.data()),
+                     host.writable());
 }
 
 nb::object to_number(const Tensor& tensor) {
@@ -37,11 +37,14 @@ nb::object to_number(const Tensor& tensor) {
   return to_numpy(tensor).attr("item")();
 }
 
+nb::tuple dlpack_device(const Tensor& tensor) {
+  return nb::make_tuple(static_cast<int>(dlpack::type_of(tensor.device())), tensor.device().index);
+}
+
 nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/, nb::handle max_version,
                          nb::handle dl_device, nb::handle copy) {
   const Device device = tensor.device();
-  const bool elsewhere =
-      !dl_device.is_none() && !dl_device.equal(nb::make_tuple(device.dlpack_type(), device.index));
+  const bool elsewhere = !dl_device.is_none() && !dl_device.equal(dlpack_device(tensor));
   const bool versioned = !max_version.is_none() && nb::cast<int>(max_version[0]) >= 1;
   if (elsewhere || copy.is(Py_True) || (!versioned && !tensor.writable())) {
     throw nb::buffer_error(
@@ -106,10 +109,7 @@ void bind_tensor(nb::module_& module) {
           "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack__", export_tensor, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
-      .def("__dlpack_device__",
-           [](const Tensor& tensor) {
-             return nb::make_tuple(tensor.device().dlpack_type(), tensor.device().index);
-           })
+      .def("__dlpack_device__", dlpack_device)
       .def("__repr__", [](const Tensor& tensor) {
         return nb::str(text("Tensor(shape=", tensor.shape(), ", dtype=", tensor.dtype(),
                             ", device=", tensor.device(), ")")

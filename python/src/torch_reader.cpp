@@ -24,6 +24,7 @@ void TorchReader::check_layout() {
   const nb::tuple probes(interop().attr("torch_probes")());
   const nb::handle strided = probes[0];
   const nb::handle without_grad = probes[1];
+  const nb::handle overwritten = probes[2];
   const auto impl_in = [](nb::handle object) {
     return reinterpret_cast<const Object*>(object.ptr())->impl;
   };
@@ -45,8 +46,9 @@ void TorchReader::check_layout() {
       impl->storage->data + found.offset * size_of(view.dtype) != view.data) {
     return;
   }
+  if (impl->storage->is_checked() || !impl_in(overwritten)->storage->is_checked()) return;
   // Each of the others differs from the second in one way that must not go unseen.
-  for (size_t k = 2; k < probes.size(); ++k) {
+  for (size_t k = 3; k < probes.size(); ++k) {
     if (kind_of(impl_in(probes[k])) == kind_of(impl_in(without_grad))) return;
   }
   const Autograd* const empty = impl_in(without_grad)->autograd;

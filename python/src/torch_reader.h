@@ -10,6 +10,7 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstdint>
 #include <vector>
 
@@ -61,6 +62,12 @@ class TorchReader {
     std::array<uint64_t, 2> counted;
     std::byte* data;
     const void* deleter;
+    std::array<uint64_t, 3> context_device_and_size;
+    std::array<bool, 3> plain_flags;
+    /// Any of these makes PyTorch check an access, as to memory that a CUDA graph has overwritten.
+    std::array<bool, 4> checks;
+
+    bool is_checked() const { return std::bit_cast<uint32_t>(checks) != 0; }
   };
   struct Autograd {
     std::array<uint64_t, 5> named;
@@ -123,7 +130,7 @@ inline TorchReader::Kind TorchReader::kind_of(const Impl* impl) const {
 }
 
 inline bool TorchReader::read(const Impl* impl, View& into) const {
-  if (impl == nullptr || impl->storage == nullptr) return false;
+  if (impl == nullptr || impl->storage == nullptr || impl->storage->is_checked()) return false;
   const Geometry& found = geometry(impl);
   std::byte* const data = impl->storage->data;
   if (found.rank > kInlineRank || (data == nullptr && found.count != 0)) return false;
@@ -161,7 +168,9 @@ inline void TorchReader::prefetch(const Impl* impl) {
 }
 
 inline void TorchReader::prefetch_storage(const Impl* impl) {
-  if (impl != nullptr && impl->storage != nullptr) __builtin_prefetch(&impl->storage->data);
+  if (impl == nullptr || impl->storage == nullptr) return;
+  __builtin_prefetch(&impl->storage->data);
+  __builtin_prefetch(&impl->storage->checks);
 }
 
 inline void TorchReader::prefetch_grad(const Impl* impl) {

@@ -19,7 +19,7 @@ verify::Progress calling(nb::handle progress) {
   return [=](uint64_t done, uint64_t total) {
     const nb::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (!progress.is_none()) progress(done, total);
+    if (!progress.is_none()) call_python(progress, done, total);
   };
 }
 
@@ -35,7 +35,7 @@ std::vector<Report> run_cases(std::string pattern, nb::handle device, bool nativ
   options.memory_limit = memory_limit.value_or(options.memory_limit);
   options.threads = threads;
   options.progress = calling(progress);
-  const nb::gil_scoped_release others_may_run;
+  const OthersMayRun others_may_run;
   return verify::run_cases(selection, options);
 }
 
@@ -73,14 +73,14 @@ void bind_verify(nb::module_& module) {
   module.def(
       "regenerate_digests",
       [](std::string_view pattern, nb::handle progress) {
-        const nb::gil_scoped_release others_may_run;
+        const OthersMayRun others_may_run;
         return verify::regenerate_digests(pattern, 0, calling(progress));
       },
       "pattern"_a, "progress"_a.none());
   module.def(
       "regenerate_pinned",
       [](std::string_view pattern, nb::handle progress) {
-        const nb::gil_scoped_release others_may_run;
+        const OthersMayRun others_may_run;
         return verify::regenerate_pinned(pattern, calling(progress));
       },
       "pattern"_a, "progress"_a.none());

@@ -70,7 +70,10 @@ Device::Device(std::string_view name) {
 Device Device::from_dlpack(int type, int index) {
   const auto all = backends();
   for (size_t backend = 0; backend < all.size(); ++backend) {
-    if (all[backend]->dlpack_type == type) return device_of(backend, backend == 0 ? 0 : index);
+    if (all[backend]->dlpack_type != type) continue;
+    if (backend == 0) return {};
+    if (index >= 0 && index < kMaxDevices) return device_of(backend, index);
+    throw ValueError(text("is on ", all[backend]->name, ":", index, ", which does not exist"));
   }
   throw ValueError(text("is on DLPack device type ", type, ", which has no back end"));
 }

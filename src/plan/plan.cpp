@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/float_mode.h"
+#include "core/lock.h"
 #include "core/shape.h"
 #include "plan/memory_check.h"
 #include "plan/pass.h"
@@ -20,7 +21,10 @@ class Plan::State {
     if (arguments_.take(kernel.definition(), call) || planned_for != kernel.cache()->serial) {
       arguments_.check();
       runtime_ = &runtime(arguments_.device());
+      const size_t traces = count_traces(kernel);
       plan(kernel);
+      // A body is the user's code, and may have given an argument other memory.
+      if (count_traces(kernel) != traces) return bind(kernel, call);
       launches_.clear();
       for (Pass& pass : passes_) launches_.push_back(pass.prepare(arguments_, *runtime_));
     }
@@ -52,6 +56,11 @@ class Plan::State {
  private:
   friend class Plan;
   using Kind = Result::Kind;
+
+  static size_t count_traces(const Kernel& kernel) {
+    const std::scoped_lock lock(setup_mutex());
+    return kernel.cache()->traced.size();
+  }
 
   void plan(const Kernel& kernel) {
     passes_.clear();

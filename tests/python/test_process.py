@@ -148,3 +148,81 @@ print(lw.scratch_bytes(device) + (peak_bytes() - before if device == "cpu" else 
 
 def test_broadcast_and_transposed_operands_are_not_copied(device):
     assert int(python("-c", TEMPORARIES, device)) < 2048 * 2048 / 2  # half of the smallest operand
+
+
+FORK_DURING_A_STEP = """
+import os, signal, threading, torch
+import lanewise.torch as lt
+
+torch.set_num_threads(1)
+param = torch.zeros(1 << 22)
+param.grad = torch.ones_like(param)
+optimizer, stop = lt.SGD([param], lr=1.0), threading.Event()
+optimizer.step()
+
+def train():
+    while not stop.is_set():
+        optimizer.step()
+
+thread = threading.Thread(target=train)
+thread.start()
+for _ in range(5):
+    stop.wait(0.01)
+    if os.fork() == 0:
+        signal.alarm(10)
+        param.zero_()
+        optimizer.step()
+        os._exit(0 if (param == -1).all() else 1)
+    if status := os.wait()[1]:
+        break
+stop.set()
+thread.join()
+print(status)
+"""
+
+
+def test_a_child_steps_although_another_thread_was_stepping_at_the_fork():
+    assert python("-c", FORK_DURING_A_STEP) == "0\n"
+
+
+DAEMON = """
+import sys, threading, time, types
+import numpy as np
+import lanewise as lw
+
+small, large = np.ones(3, np.float32), np.ones(1 << 22, np.float32)
+started = threading.Event()
+
+def spin(*_, **__):
+    while True:
+        started.set()
+
+def work():
+    while True:
+        eval(sys.argv[1])
+        started.set()
+
+class SlowToGo:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)  # the daemon asks for the lock after the shutdown has begun
+
+sys.modules["slow"] = types.ModuleType("slow")
+sys.modules["slow"].kept = SlowToGo()
+threading.Thread(target=work, daemon=True).start()
+print(started.wait(60))
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "lw.gelu_(large)",
+        "lw.gelu(small)",
+        "lw.kernel(lambda x: spin())(small)",
+        "lw.gelu(types.SimpleNamespace(__dlpack__=spin))",
+        "lw.cast(small, type('Slow', (), {'dtype': property(spin)})())",
+    ],
+    ids=["a launch", "small calls", "a trace", "a producer", "other Python code"],
+)
+def test_the_process_ends_well_with_a_daemon_thread_in_a_call(call):
+    assert python("-c", DAEMON, call) == "True\n"

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import unittest.mock
 import weakref
 
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 import lanewise as lw
-from support import TRAINABLE, assert_same_bits, is_thinned, put
+import lanewise.torch as lt
+from support import TRAINABLE, assert_same_bits, is_thinned, put, python
 
 
 @pytest.mark.parametrize("dtype", [*TRAINABLE, np.bool_, np.int8, np.uint64])
@@ -157,3 +159,93 @@ def test_a_norm_reaches_past_32_bit_sizes(device):
     half = 2**31 + 8192
     values = put(np.float32([0, 1]), device).as_strided([2, half], [1, 0])
     assert lw.norm(values, 1).numpy() == half
+
+
+def overwrite(tensor):
+    """What torch.compile's CUDA graphs do to an earlier run's output."""
+    storage = tensor.untyped_storage()
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, "overwritten by a later run")
+
+
+def test_a_storage_that_a_cuda_graph_has_overwritten_is_refused(torch_device):
+    first, stale = (torch.full((2,), 5.0, device=torch_device) for _ in range(2))
+    lw.norm([first, stale])  # from here on, such tensors are read without DLPack
+    overwrite(stale)
+    with pytest.raises(TypeError, match=r"clip_grad_value_: grads\[1\] .*overwritten by a later"):
+        lw.clip_grad_value_([first, stale[1:]], 1)
+    assert first.tolist() == [5, 5]
+
+
+def test_a_step_refuses_an_overwritten_gradient(torch_device):
+    param = torch.zeros(2, device=torch_device)
+    param.grad = torch.ones_like(param)
+    optimizer = lt.SGD([param], lr=1.0)
+    for _ in range(2):
+        optimizer.step()
+    overwrite(param.grad)
+    with pytest.raises(TypeError, match=r"grads\[0\] .*overwritten by a later run"):
+        optimizer.step()
+    assert param.tolist() == [-2, -2]
+
+
+def test_plain_tensors_are_read_without_dlpack():
+    """The short cut turns itself off if PyTorch's layout changes, which would only show as time."""
+    param = torch.zeros(2)
+    param.grad = torch.ones(2)
+    optimizer = lt.SGD([param], lr=1.0)
+    optimizer.step()
+    with unittest.mock.patch.object(optimizer, "_step_in_general", side_effect=AssertionError):
+        optimizer.step()
+    assert param.tolist() == [-2, -2]
+
+
+CHANGED_IN_A_TRACE = """
+import sys, torch
+import lanewise as lw
+
+device, size = sys.argv[1], 1 << 24  # so large that freeing it unmaps it
+changes = {
+    "data": lambda x: setattr(x, "data", torch.full((size,), 3.0, device=device)),
+    "shape": lambda x: setattr(x, "data", torch.full((size // 2, 1), 3.0, device=device)),
+    "dtype": lambda x: setattr(x, "data", torch.full((2,), 3, device=device)),
+    "resize_": lambda x: x.resize_(size + 1).fill_(3),
+    "freed": lambda x: x.untyped_storage().resize_(0),
+}
+for name, change in changes.items():
+    x = torch.empty(size, device=device)
+
+    @lw.kernel
+    def double(value):
+        change(x)
+        return 2 * value
+
+    try:
+        y = double(x)
+        print(name, y.dtype == x.dtype and y.shape == x.shape and y.min() == y.max() == 6)
+    except ValueError as error:
+        print(name, error)
+"""
+
+
+def test_a_tensor_that_changes_while_its_kernel_is_traced_is_read_again(torch_device):
+    *changed, freed = python("-c", CHANGED_IN_A_TRACE, torch_device).splitlines()
+    assert [line.split()[0] for line in changed if "True" in line] == [
+        "data",
+        "shape",
+        "dtype",
+        "resize_",
+    ]
+    assert freed == "freed double: value has no memory"
+
+
+def test_a_scalar_in_a_list_keeps_its_memory_while_its_kernel_is_traced():
+    factor = torch.tensor(3.0)
+    storage = torch.multiprocessing.reductions.StorageWeakRef(factor.untyped_storage())
+
+    @lw.kernel
+    def scale(x, *, by):
+        factor.data = torch.tensor(3.0)
+        assert not storage.expired()
+        return x * by
+
+    assert [y.item() for y in scale([torch.ones(1)] * 2, by=[2.0, factor])] == [2, 3]

@@ -11,6 +11,7 @@ import transformers
 import lanewise.torch as lt
 from lanewise import _versions
 from support import python
+from test_trainers import fresh_accelerate  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 

@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 
 from lanewise import _core
 from lanewise._state_layout import StateLayout
-from lanewise.torch import _checkpoint, _signature, _state, _wrappers
+from lanewise.torch import _checkpoint, _fork, _signature, _state, _wrappers
 from lanewise.torch._clip import clip_grads_with_norm_, get_total_norm
 from lanewise.torch._sharding import Shards, is_distributed, local, placed_like, whole
 from lanewise.torch._support import as_real, warn_of_fallback, why_unsupported
@@ -197,7 +197,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @functools.cached_property
     def _stepping(self) -> threading.Lock:
         """A launch lets other threads run, and they must not bind its plan again meanwhile."""
-        return vars(self).setdefault("_stepping", threading.Lock())  # type: ignore[no-any-return]
+        return _fork.step_lock(self)
 
     @property
     def grad_norm(self) -> torch.Tensor:

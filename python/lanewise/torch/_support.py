@@ -10,10 +10,16 @@ from collections.abc import Iterable
 import torch
 
 from lanewise import _core
+from lanewise.torch import _mps
 from lanewise.torch._sharding import local, placements
 
 # PyTorch on ROCm calls its devices "cuda".
-_BACKENDS = {"cpu": "cpu", "cuda": "hip" if torch.version.hip else "cuda", "xpu": "sycl"}
+_BACKENDS = {
+    "cpu": "cpu",
+    "cuda": "hip" if torch.version.hip else "cuda",
+    "mps": "metal",
+    "xpu": "sycl",
+}
 
 
 @functools.cache
@@ -24,7 +30,7 @@ def _why_no_backend(device: torch.device) -> str | None:
         _core.scratch_bytes(f"{_BACKENDS[device.type]}:{device.index or 0}")
     except (RuntimeError, ValueError) as error:
         return f"{device} has no back end ({error})"
-    return None
+    return _mps.why_trial_fails(device) if device.type == "mps" else None
 
 
 def why_unsupported(tensors: Iterable[torch.Tensor]) -> str | None:
