@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <Metal/Metal.hpp>
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -57,6 +58,26 @@ TEST_F(Metal, ACallTakesItsPlaceInTheCallersQueue) {
   lw::relu(inner, {.out = inner, .stream = stream});
   copy(work, result)->waitUntilCompleted();
   EXPECT_EQ(read(result), (Floats{-1, 0, 3, 0, -5}));
+}
+
+TEST_F(Metal, TheManualsExampleRuns) {
+  using namespace lanewise;
+  const Buffer halves = buffer_of({0, 0});
+  const uint16_t thirty_two = 0x5000;
+  std::fill_n(static_cast<uint16_t*>(halves->contents()), 4, thirty_two);
+  void* const buffer = halves.get();
+  void* const queue = stream.handle;
+  const int64_t offset = 4;
+  const int64_t rows = 1;
+  const int64_t columns = 2;
+
+  const Tensor x = metal::tensor(buffer, offset, DType::Float16, {rows, columns});
+  const Tensor y = silu(x, {.stream = {queue}});
+  const auto [result, start] = metal::locate(y);
+
+  synchronize(device, stream);
+  const auto* const found = static_cast<uint16_t*>(static_cast<MTL::Buffer*>(result)->contents());
+  EXPECT_EQ(found[start / 2 + 1], thirty_two);
 }
 
 TEST_F(Metal, AListSpansBuffersThatTheCallerLetsGoAtOnce) {

@@ -128,12 +128,11 @@ def test_trainer_follows_pytorch_and_resumes(torch_device, tmp_path, monkeypatch
 
 
 def test_trainer_in_float16_overflows_and_recovers(torch_device, tmp_path):
-    if torch_device == "cpu":
-        pytest.skip("Trainer has float16 only on a GPU")
-
     def train(prepare):
-        settings = {"fp16": True, "max_steps": 24, "save_strategy": "no", "optim": "adamw_torch"}
-        trainer = make_trainer(torch_device, tmp_path, **settings)
+        on_gpu = torch_device != "cpu"  # only there does `fp16` give a scaler
+        settings = {"fp16": on_gpu, "max_steps": 24, "save_strategy": "no", "optim": "adamw_torch"}
+        trainer = make_trainer(torch_device, tmp_path, scaled=not on_gpu, **settings)
+        trainer.accelerator.scaler.set_growth_interval(2000)
         trainer.accelerator.scaler._init_scale = 2.0**26  # far too much for float16's gradients
         prepare(trainer).train()
         return trainer, trainer.state.log_history[:24]
@@ -181,6 +180,22 @@ def test_trainer_resumes_in_bfloat16_bit_for_bit(torch_device, tmp_path, options
     unbroken = train()
     resumed = train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{STEPS - 3}"))
     assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("optim", "kind"),
+    [
+        ("adamw_torch", lt.AdamW),
+        ("adamw_torch_fused", lt.AdamW),
+        ("sgd", lt.SGD),
+        ("adagrad", lt.Adagrad),
+        ("rmsprop", lt.RMSprop),
+    ],
+)
+def test_trainers_own_choices_become_ours(torch_device, tmp_path, optim, kind):
+    trainer = make_trainer(torch_device, tmp_path, optim=optim, max_steps=1, save_strategy="no")
+    lt.fuse_step(trainer).train()
+    assert type(trainer.optimizer.optimizer) is kind
 
 
 def test_what_cannot_be_fused_is_refused(tmp_path):

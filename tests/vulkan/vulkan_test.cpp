@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 #include <lanewise/lanewise.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <future>
@@ -78,6 +79,40 @@ TEST_F(Vulkan, ATensorIsABufferAndAnOffset) {
   EXPECT_EQ(read(backward.as_strided({}, {}, -2)), Floats{4});
   EXPECT_EQ(vk::locate(backward).buffer, buffer.handle);
   EXPECT_EQ(vk::locate(backward).offset, 20);
+}
+
+TEST(VulkanManual, TheExampleRuns) {
+  using namespace lanewise;
+  Application application;
+  const VkInstance instance = application.info.instance;
+  const VkPhysicalDevice physical_device = application.info.physical_device;
+  const VkDevice vk_device = application.info.device;
+  const VkQueue queue = application.info.queue;
+  const uint32_t family = application.info.queue_family;
+  VkPhysicalDeviceFeatures core_features{};
+  VkPhysicalDeviceVulkan11Features vulkan11_features{};
+  VkPhysicalDeviceVulkan12Features vulkan12_features{};
+  const Application::Buffer halves = application.make_buffer(8);
+  auto* const bits = static_cast<uint16_t*>(halves.data);
+  std::fill_n(bits, 4, 0xD000);  // -32
+  const VkBuffer buffer = halves.handle;
+  const VkDeviceSize offset = 4;
+  const int64_t rows = 1;
+  const int64_t columns = 2;
+  const VkCommandBuffer command_buffer = application.begin();
+
+  const vulkan::Features features = vulkan::supported_features(instance, physical_device);
+  features.enable(core_features, vulkan11_features, vulkan12_features);
+  const vulkan::AdoptedDevice device(
+      {instance, physical_device, vk_device, queue, family, features});
+  const Tensor x = vulkan::tensor(device, {buffer, offset}, DType::Float16, {rows, columns});
+  silu(x, {.out = x, .stream = vulkan::compile_only()});
+  const vulkan::Recording recording(device, command_buffer);
+  silu(x, {.out = x, .stream = recording});
+
+  Application::end(command_buffer);
+  application.run(command_buffer);
+  EXPECT_EQ(std::vector(bits, bits + 4), (std::vector<uint16_t>{0xD000, 0xD000, 0x8000, 0x8000}));
 }
 
 TEST_F(Vulkan, AGapInAListStaysAGap) { EXPECT_FALSE(lw::Tensor().to(device()).view().present()); }

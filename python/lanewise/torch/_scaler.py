@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -53,6 +54,8 @@ class GradScaler(grad_scaler.GradScaler):
         is_watched = optimizer._is_watched()
         if not is_watched and args and args[0] is not None:
             return self._step_after(optimizer, *args, **kwargs)
+        if is_watched and _takes_the_scaler(optimizer):
+            return super().step(optimizer, *args, **kwargs)
         if is_watched and state["stage"] is OptState.READY:
             self.unscale_(optimizer)
         if state["stage"] is OptState.READY:
@@ -107,6 +110,12 @@ class GradScaler(grad_scaler.GradScaler):
             self._growth_interval,
         )
         states.clear()
+
+
+def _takes_the_scaler(optimizer: FusedOptimizer) -> bool:
+    """PyTorch's older protocol, in which a user's `step` does its own unscaling."""
+    is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return is_fused and "grad_scaler" in inspect.signature(optimizer.step).parameters
 
 
 def _step_if_finite(optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:

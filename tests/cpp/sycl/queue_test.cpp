@@ -72,6 +72,19 @@ class CallersQueue : public testing::TestWithParam<bool> {
   sycl::queue queue = new_queue();
 };
 
+TEST_P(CallersQueue, TheManualsExampleRuns) {
+  constexpr int64_t count = 3;
+  const lw::Tensor memory = filled(count, -100);
+  void* const data = memory.data();
+
+  const lanewise::Device device = lanewise::sycl_device({&queue});
+  const lanewise::Tensor x(data, lanewise::DType::Float32, {count}, {}, device);
+  lanewise::gelu(x, "none", {.out = x, .stream = {&queue}});
+
+  queue.wait();
+  EXPECT_EQ(read(x), Floats(count, 0));
+}
+
 TEST_P(CallersQueue, ACallLiesBetweenEarlierAndLaterWork) {
   const std::vector<lw::Tensor> list{filled(kCount, 0), filled(5, 1)};
   const lw::Tensor total = filled(1, 0);
