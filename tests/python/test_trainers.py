@@ -292,7 +292,8 @@ def test_a_loop_may_look_at_the_norm_before_it_steps(torch_device, scaled, unsca
 def test_a_noted_limit_ends_with_its_gradients(torch_device, clears, set_to_none):
     accelerator, model, optimizer, backward = accelerated_sgd(torch_device, scaled=True)
     backward(math.inf)
-    assert not accelerator.clip_grad_norm_(model.parameters(), 0.5).isfinite()
+    for _ in range(2):
+        assert not accelerator.clip_grad_norm_(model.parameters(), 0.5).isfinite()
     owners = {"wrapper": optimizer, "optimizer": optimizer.optimizer, "model": model}
     owners[clears].zero_grad(set_to_none)
     backward(4)

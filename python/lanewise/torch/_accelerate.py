@@ -15,8 +15,8 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch.amp.grad_scaler import OptState
 
 from lanewise.torch import _wrappers
-from lanewise.torch._clip import Tensors, _listed, clip_grads_with_norm_
-from lanewise.torch._optimizer import FusedOptimizer, norm_of
+from lanewise.torch._clip import Tensors, _listed, clip_grads_with_norm_, norm_of
+from lanewise.torch._optimizer import FusedOptimizer
 from lanewise.torch._scaler import GradScaler
 from lanewise.torch._sharding import placed_like
 
@@ -35,7 +35,9 @@ class FusedStepOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self._max_norm = min(max_norm, earlier or math.inf)
         if not defers_norm:
             norm = self._measure()
-            return norm if earlier is None else norm.where(~(norm > earlier), earlier)
+            if earlier is None:
+                return norm
+            return torch.where(norm.isfinite(), norm.clamp(max=earlier), norm)  # as if clipped
         if self._deferred_norm is None:
             self._deferred_norm = torch.full_like(self.optimizer.grad_norm, math.nan)
         return self._deferred_norm

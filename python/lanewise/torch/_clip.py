@@ -77,6 +77,11 @@ def get_total_norm(
     return total if ranks is None else ranks.replicated(total)
 
 
+def norm_of(grads: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The 2-norm of gradients that may be sparse or sharded, as a plain tensor."""
+    return whole(get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads]))
+
+
 def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: torch.Tensor, foreach: bool | None = None
 ) -> None:

@@ -9,7 +9,7 @@ import math
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -22,10 +22,10 @@ from torch.optim.optimizer import (
 from lanewise import _core
 from lanewise._state_layout import StateLayout
 from lanewise.torch import _checkpoint, _fork, _signature, _state, _wrappers
-from lanewise.torch._clip import clip_grads_with_norm_, get_total_norm
-from lanewise.torch._sharding import Shards, is_distributed, local, placed_like, whole
-from lanewise.torch._support import as_real, warn_of_fallback, why_unsupported
-from lanewise.torch._unscale import unscale_gradients
+from lanewise.torch._clip import norm_of
+from lanewise.torch._fallback import step_with_pytorch
+from lanewise.torch._sharding import Shards, is_distributed, local, placed_like
+from lanewise.torch._support import as_real, why_unsupported
 
 Group = dict[str, Any]
 Gradients = dict[torch.Tensor, torch.Tensor]
@@ -37,11 +37,6 @@ _FLAGS = {"foreach": None, "fused": None, "capturable": False}
 def number(value: float | torch.Tensor) -> float | torch.Tensor:
     """A hyperparameter as a kernel takes it. One on a GPU stays there, for the kernel to read."""
     return value if isinstance(value, torch.Tensor) and not value.is_cpu else float(value)
-
-
-def norm_of(grads: Iterable[torch.Tensor]) -> torch.Tensor:
-    """The 2-norm of gradients of any kind, as a plain tensor."""
-    return whole(get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads]))
 
 
 class Outcome(NamedTuple):
@@ -260,6 +255,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """As PyTorch's, but state is never narrowed, and state that does not fit is refused."""
         with _checkpoint.exact_state(self):
             super().load_state_dict(state_dict)
+        self._unstepped = ()
 
     def __getstate__(self) -> dict[str, Any]:
         kept = (*self._options, "_step_supports_amp_scaling", "_unstepped")
@@ -347,7 +343,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             reason = "the step is to be differentiable"
         self._renew_state()
         if reason is not None:
-            self._step_with_pytorch(reason)
+            step_with_pytorch(self, super().step.__func__, reason)  # type: ignore[attr-defined]
             return
 
         self._refuse_repeats(grads)
@@ -451,48 +447,6 @@ class FusedOptimizer(torch.optim.Optimizer):
                 step(only_checks=only_checks)
         self.grad_norm.copy_(norm)
         self._report_skip(skip.reshape(()))
-
-    def _step_with_pytorch(self, reason: str) -> None:
-        """Unscales, clips and steps one after another. This does write to the gradients."""
-        name = type(self).__name__
-        step: Any = super().step.__func__  # type: ignore[attr-defined]
-        if step.__qualname__ == "Optimizer.step":
-            raise RuntimeError(
-                f"{name}: {reason}, and PyTorch has no such optimizer to run instead"
-            )
-        if self.state_dtype or self.master_weights or self.rounding == "stochastic":
-            raise RuntimeError(
-                f"{name}: {reason}, and PyTorch's own code has no state_dtype, master_weights or "
-                "stochastic rounding"
-            )
-        warn_of_fallback(name, reason)
-        self.had_gradients = True
-        flags = [] if self.found_inf is None else [self.found_inf]
-        if self._scale is not None or flags:
-            factor = torch.ones(()) if self._scale is None else self._scale.reciprocal()
-            flags += unscale_gradients(self, factor, True).values()
-        if self.max_grad_norm is not None:
-            norm = norm_of(grad for p in self._parameters() if (grad := p.grad) is not None)
-            self.grad_norm.copy_(norm)
-            flags.append(~norm.isfinite())
-        skip = any(flags)
-        self._report_skip(skip)
-        if skip:
-            return
-        if self.max_grad_norm is not None:
-            clip_grads_with_norm_(self._parameters(), self.max_grad_norm, norm)
-        with self._without_scaler():  # and without the hooks, which have fired already
-            (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
-
-    @contextlib.contextmanager
-    def _without_scaler(self) -> Iterator[None]:
-        given = {
-            key: vars(self).pop(key) for key in vars(self).keys() & {"grad_scale", "found_inf"}
-        }
-        try:
-            yield
-        finally:
-            vars(self).update(given)
 
     def _prepare(self, grads: Gradients) -> Callable[..., None]:
         """A step of these parameters, all on one device. It takes a stepper's other arguments."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from lanewise import _core
 from lanewise.torch._optimizer import FusedOptimizer, Group, number
 from lanewise.torch._signature import parameters_of
-from lanewise.torch._state import Made, unmake
+from lanewise.torch._state import Made
 
 _RULES = _core.built_in_rules()
 
@@ -90,23 +90,31 @@ class ASGD(_BuiltIn, torch.optim.ASGD, rule="asgd"):
 class Adagrad(_BuiltIn, torch.optim.Adagrad, rule="adagrad"):
     """torch.optim.Adagrad as one fused step."""
 
-    #: Until the first step: the constructor's state, and the form that its parameter had then.
-    _early: Sequence[tuple[Made, tuple[Any, ...]]] = ()
+    #: Until the first step or load: the form that each parameter had in the constructor.
+    _early_forms: Mapping[torch.Tensor, tuple[Any, ...]] = {}
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         super().__init__(params, *args, **kwargs)
         # PyTorch's has its state from the start, and fails on a checkpoint that lacks some.
         self.state.clear()
-        made: list[Made] = []
         for group in self.param_groups:
-            self._make_state(group, [p for p in group["params"] if not p.is_meta], made)
-        self._early = [(each, _form_of(each[0])) for each in made]
+            self._make_state(group, [p for p in group["params"] if not p.is_meta], [])
+        self._early_forms = {param: _form_of(param) for param in self._parameters()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._early_forms = {}
 
     def _renew_state(self) -> None:
-        """The model may have been moved or cast since the constructor."""
+        """The model may have been materialized, moved or cast since the constructor."""
         super()._renew_state()
-        unmake(self.state, [made for made, form in self._early if _form_of(made[0]) != form])
-        self._early = ()
+        forms, self._early_forms = self._early_forms, {}
+        stale = {p for p, form in forms.items() if p.is_meta or _form_of(p) != form}
+        for param in stale:
+            if not self.state.get(param, {}).get("step"):  # or else other code has put it there
+                self.state.pop(param, None)
+        for group in self.param_groups if stale else ():
+            self._make_state(group, [param for param in group["params"] if param in stale], [])
 
 
 def _form_of(param: torch.Tensor) -> tuple[Any, ...]:
