@@ -55,7 +55,7 @@ std::optional<DType> StateList::dtype_for(DType param, const Precision& precisio
   return precision.state_dtype.value_or(widens ? DType::Float32 : param);
 }
 
-const Rule& checked(const Rule& rule) {
+void check_rule(const Rule& rule) {
   const Definition& kernel = rule.kernel.definition();
   if (kernel.tensors.size() < kFirstState || rule.scalar_states > kernel.scalars.size()) {
     throw ValueError(
@@ -71,16 +71,16 @@ const Rule& checked(const Rule& rule) {
                             "', but its kernel has no such state"));
     }
   }
-  return rule;
 }
 
 std::vector<StateList> state_lists(const Rule& rule) {
+  check_rule(rule);
   std::vector<StateList> lists;
   const auto add = [&](const std::string& name, Holds holds) {
     const auto declared = std::ranges::find(rule.state, name, &Rule::State::name);
     lists.push_back({declared == rule.state.end() ? Rule::State{name} : *declared, holds});
   };
-  for (const std::string& name : tensor_states(checked(rule))) add(name, Holds::Elements);
+  for (const std::string& name : tensor_states(rule)) add(name, Holds::Elements);
   for (const std::string& name : scalar_states(rule)) add(name, Holds::Scalar);
   for (const MasterStorage& storage : master_storages()) {
     lists.push_back({{storage.name}, Holds::Master, &storage});
@@ -107,8 +107,8 @@ std::optional<size_t> own_step_count(const Rule& rule) {
 InitialState InitialState::of(const Rule* rule, std::span<const Argument> hyperparameters,
                               std::span<const std::pair<std::string, double>> others) {
   if (rule == nullptr || rule->state.empty()) return {};
-  const auto names =
-      std::span(checked(*rule).kernel.definition().scalars).subspan(rule->scalar_states);
+  check_rule(*rule);
+  const auto names = std::span(rule->kernel.definition().scalars).subspan(rule->scalar_states);
   const auto option = [&](const std::string& name) -> std::optional<double> {
     for (size_t k = 0; k < std::min(names.size(), hyperparameters.size()); ++k) {
       if (names[k] == name) return number_of(hyperparameters[k]);

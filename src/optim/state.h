@@ -40,8 +40,8 @@ struct StateList : Rule::State {
 /// A PrecisionState's lists, which come last: the masters and the count.
 inline constexpr size_t kPrecisionLists = kMasterStorages + 1;
 
-/// Gives the rule back, unless it is malformed.
-const Rule& checked(const Rule& rule);
+/// Refuses a malformed rule.
+void check_rule(const Rule& rule);
 
 /// The rule's tensors, its scalars, and then a PrecisionState's.
 std::vector<StateList> state_lists(const Rule& rule);

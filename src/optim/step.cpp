@@ -29,7 +29,7 @@ bool checks_gradients(const StepOptions& options) {
 }  // namespace
 
 FusedStep::FusedStep(const Rule& rule)
-    : rule_(checked(rule)),
+    : rule_(rule),
       measure_(measure_kernel(rule)),
       update_(update_kernel(rule)),
       norm_lists_(rule.norms) {

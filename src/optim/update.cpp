@@ -166,6 +166,7 @@ Kernel pass_kernel(const Rule& rule, void (Update::*pass)()) {
 }  // namespace
 
 Kernel measure_kernel(const Rule& rule) {
+  check_rule(rule);
   const Definition& own = rule.kernel.definition();
   return Kernel({.name = own.name,
                  .tensors = {own.tensors[kGrads]},
