@@ -4,10 +4,15 @@
 #include <limits>
 
 #include "core/shape.h"
+#include "plan/interleaving.h"
 #include "plan/layout.h"
+#include "plan/overlap.h"
 
 namespace lanewise {
 namespace {
+
+/// Up to this many written regions, it is quickest to try each.
+constexpr size_t kFew = 4;
 
 std::string_view verb(Overlap found) {
   return found == Overlap::Yes ? " overlaps " : " may overlap ";
@@ -20,7 +25,7 @@ void MemoryCheck::plan(const Arguments& arguments, std::vector<Use> uses) {
   versions_.assign(arguments.given(), 0);
   spans_.resize(arguments.given());
   written_.clear();
-  reach_.clear();
+  furthest_ends_.clear();
   for (int slot = 0; slot < arguments.given(); ++slot) {
     spans_[slot].clear();
     for (size_t i = 0; !arguments.is_new(slot) && i < arguments[slot].size(); ++i) {
@@ -80,7 +85,8 @@ bool MemoryCheck::is_in_place(const Arguments& arguments, const Region& written,
 
 void MemoryCheck::check_pair(const Arguments& arguments, const Region& written,
                              const Region& other) const {
-  if (written.end <= other.begin || is_in_place(arguments, written, other)) return;
+  const bool is_apart = written.end <= other.begin || other.end <= written.begin;
+  if (is_apart || is_in_place(arguments, written, other)) return;
   const Slot& a = arguments[written.slot];
   const Slot& b = arguments[other.slot];
   const Overlap found = overlap(a[written.index].view, a.word(written.index), b[other.index].view,
@@ -90,70 +96,60 @@ void MemoryCheck::check_pair(const Arguments& arguments, const Region& written,
                              arguments.entry_label(other.slot, other.index), ", and is written");
 }
 
-Stripes MemoryCheck::stripes(const Arguments& arguments, const Region& region) {
-  return stripes_of(arguments[region.slot][region.index].view);
-}
-
-void MemoryCheck::check_writes(const Arguments& arguments) {
+bool MemoryCheck::sort_written(const Arguments& arguments) {
   written_.clear();
-  reach_.clear();
+  furthest_ends_.clear();
   for (int slot = 0; slot < arguments.given(); ++slot) {
     if (!uses_[slot].written) continue;
     for_each_region(arguments, slot, [&](const Region& region) { written_.push_back(region); });
   }
   std::ranges::sort(written_, {},
                     [](const Region& r) { return std::tie(r.begin, r.slot, r.index); });
-  const auto continues = [&](size_t comb, size_t i) {
-    const Region& last = written_[i - 1];
-    const Region& next = written_[i];
-    if (last.end <= next.begin) return false;
-    const Stripes before = stripes(arguments, last);
-    const auto [period, width] = stripes(arguments, next);
-    return period == before.period && last.begin + before.width <= next.begin &&
-           next.begin + width <= written_[comb].begin + period;
-  };
-  comb_ends_.resize(written_.size());
-  for (size_t comb = 0, end = 0; comb < written_.size(); comb = end) {
-    for (++end; end < written_.size() && continues(comb, end);) ++end;
-    for (size_t i = comb; i < end; ++i) {
-      for (size_t j = comb; j > 0 && reach_[j - 1] > written_[i].begin; --j) {
-        check_pair(arguments, written_[j - 1], written_[i]);
-      }
-      reach_.push_back(std::max(written_[i].end, i == 0 ? 0 : reach_.back()));
-      comb_ends_[i] = end;
-    }
+  bool overlaps = false;
+  uint64_t furthest = 0;
+  for (const Region& region : written_) {
+    overlaps |= region.begin < furthest;
+    furthest = std::max(furthest, region.end);
+    furthest_ends_.push_back(furthest);
   }
+  return overlaps;
 }
 
-/// Of a comb's regions from `first` on, those that `read` could meet.
-std::span<const MemoryCheck::Region> MemoryCheck::within_comb(const Arguments& arguments,
-                                                              size_t first,
-                                                              const Region& read) const {
-  const std::span all(&written_[first], comb_ends_[first] - first);
-  if (all.size() == 1) return all;
-  const auto [period, width] = stripes(arguments, read);
-  if (period != stripes(arguments, all[0]).period) return all;
-  const uint64_t phase = (read.begin % period + period - all[0].begin % period) % period;
-  if (phase + width > period) return all;
-  const uint64_t begin = all[0].begin + phase;
-  return {std::ranges::upper_bound(all, begin, {}, &Region::begin) - 1,
-          std::ranges::lower_bound(all, begin + width, {}, &Region::begin)};
-}
-
-void MemoryCheck::check_reads(const Arguments& arguments, int slot) const {
+void MemoryCheck::check_reads(const Arguments& arguments, int slot) {
   // Neighbours in a list tend to lie in one gap between the written regions.
   uint64_t gap_begin = 0;
   uint64_t gap_end = 0;
   for_each_region(arguments, slot, [&](const Region& read) {
     if (read.begin >= gap_begin && read.end <= gap_end) return;
-    size_t next = std::ranges::upper_bound(reach_, read.begin) - reach_.begin();
-    gap_begin = next == 0 ? 0 : reach_[next - 1];
+    // The written regions before this one all end before `read` begins.
+    size_t next = std::ranges::upper_bound(furthest_ends_, read.begin) - furthest_ends_.begin();
+    gap_begin = next == 0 ? 0 : furthest_ends_[next - 1];
     gap_end = next == written_.size() ? std::numeric_limits<uint64_t>::max() : written_[next].begin;
-    for (; next < written_.size() && written_[next].begin < read.end; next = comb_ends_[next]) {
-      for (const Region& written : within_comb(arguments, next, read)) {
-        check_pair(arguments, written, read);
-      }
+    const auto reaches = [&](size_t i) {
+      return i < written_.size() && written_[i].begin < read.end;
+    };
+    if (reaches(next + kFew)) return postponed_.push_back(read);
+    for (; reaches(next); ++next) check_pair(arguments, written_[next], read);
+  });
+}
+
+void MemoryCheck::check_interleaved(const Arguments& arguments) const {
+  if (written_.size() <= kFew) {  // so no read was postponed
+    for (size_t later = 1; later < written_.size(); ++later) {
+      for (size_t i = 0; i < later; ++i) check_pair(arguments, written_[i], written_[later]);
     }
+    return;
+  }
+  std::vector<Region> regions = written_;
+  regions.insert(regions.end(), postponed_.begin(), postponed_.end());
+  std::vector<PlacedTensor> tensors;
+  tensors.reserve(regions.size());
+  for (const Region& region : regions) {
+    tensors.push_back(
+        {arguments[region.slot][region.index].view, region.begin, uses_[region.slot].written});
+  }
+  for_each_close_pair(tensors, [&](size_t written, size_t other) {
+    check_pair(arguments, regions[written], regions[other]);
   });
 }
 
@@ -165,11 +161,15 @@ void MemoryCheck::check(const Arguments& arguments) {
   for (int slot = 0; slot < arguments.given(); ++slot) {
     writes_moved |= uses_[slot].written && has_moved(slot);
   }
-  if (writes_moved) check_writes(arguments);
+  const bool writes_interleave = writes_moved && sort_written(arguments);
+  postponed_.clear();
   for (int slot = 0; slot < arguments.given(); ++slot) {
-    if (arguments.is_new(slot)) continue;
-    if (!uses_[slot].written && (writes_moved || has_moved(slot))) check_reads(arguments, slot);
-    versions_[slot] = arguments[slot].version();
+    if (arguments.is_new(slot) || uses_[slot].written) continue;
+    if (writes_moved || has_moved(slot)) check_reads(arguments, slot);
+  }
+  if (writes_interleave || !postponed_.empty()) check_interleaved(arguments);
+  for (int slot = 0; slot < arguments.given(); ++slot) {
+    if (!arguments.is_new(slot)) versions_[slot] = arguments[slot].version();
   }
 }
 

@@ -1,12 +1,14 @@
 // Refuses a call in which what is written could meet anything else.
+//
+// The written tensors are kept sorted by address, so a tensor that is read is cleared by one search
+// among them, and only when something has moved. Where ranges of addresses do overlap,
+// interleaving.h picks the pairs that could meet, and overlap.h decides each.
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "plan/arguments.h"
-#include "plan/overlap.h"
 
 namespace lanewise {
 
@@ -34,6 +36,7 @@ class MemoryCheck {
     int alignment;
   };
 
+  /// The addresses from a tensor's lowest byte to past its highest, and which tensor that is.
   struct Region {
     uint64_t begin;
     uint64_t end;
@@ -43,23 +46,27 @@ class MemoryCheck {
 
   template <class Visitor>
   void for_each_region(const Arguments& arguments, int slot, Visitor visit) const;
-  void check_writes(const Arguments& arguments);
-  void check_reads(const Arguments& arguments, int slot) const;
-  std::span<const Region> within_comb(const Arguments& arguments, size_t first,
-                                      const Region& read) const;
-  static Stripes stripes(const Arguments& arguments, const Region& region);
+  /// Fills `written_` and `furthest_ends_`, and tells whether any two of those regions overlap.
+  bool sort_written(const Arguments& arguments);
+  void check_reads(const Arguments& arguments, int slot);
+  /// Checks the written regions against each other and against `postponed_`.
+  void check_interleaved(const Arguments& arguments) const;
   void check_pair(const Arguments& arguments, const Region& written, const Region& other) const;
+  /// Whether the two may share memory, as an input and its own `out` do.
   bool is_in_place(const Arguments& arguments, const Region& written, const Region& read) const;
 
+  // These three are by slot.
   std::vector<Use> uses_;
   std::vector<std::vector<Span>> spans_;
+  /// Of its addresses when they were last checked.
   std::vector<uint64_t> versions_;
-  // Sorted by their beginnings, with the furthest end so far.
+
+  /// Sorted by where they begin.
   std::vector<Region> written_;
-  std::vector<uint64_t> reach_;
-  // A comb is a run of written regions that interleave and cannot meet, as a matrix's columns do.
-  // Trying each pair of them would take quadratic time. For each region, where its comb ends.
-  std::vector<size_t> comb_ends_;
+  /// For each of those, the furthest end of it and all before it.
+  std::vector<uint64_t> furthest_ends_;
+  /// Regions that are read, and overlap too many written ones to be tried against each.
+  std::vector<Region> postponed_;
 };
 
 }  // namespace lanewise

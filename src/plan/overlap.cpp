@@ -11,15 +11,17 @@ namespace lanewise {
 namespace {
 
 /// Decides whether a sum of terms `step * x`, each x from 0 to its own limit, can equal a target.
+/// It tries the values of the largest step's x, and so on down. With the strides of real tensors,
+/// the smaller terms can make up the rest for only one or two of those values.
 class Equation {
  public:
   /// Adds `step * x` for x from `low` to `high`, moving its least value into the target.
   void add(int64_t step, int64_t low, int64_t high) {
     if (step == 0 || low == high) {
-      target_ -= step * low;
+      moved_ -= step * low;
       return;
     }
-    target_ -= std::min(step * low, step * high);
+    moved_ -= std::min(step * low, step * high);
     const auto end = terms_.begin() + count_;
     const auto same = std::find_if(terms_.begin(), end,
                                    [&](const Term& term) { return term.step == std::abs(step); });
@@ -32,27 +34,29 @@ class Equation {
               [](const Term& a, const Term& b) { return a.step > b.step; });
     terms_[count_] = {};
     for (int k = count_ - 1; k >= 0; --k) {
-      terms_[k].reach = terms_[k + 1].reach + terms_[k].step * terms_[k].limit;
+      terms_[k].largest_sum = terms_[k + 1].largest_sum + terms_[k].step * terms_[k].limit;
       terms_[k].divisor = std::gcd(terms_[k + 1].divisor, terms_[k].step);
     }
-    return search(0, target + target_);
+    return search(0, target + moved_);
   }
 
  private:
   struct Term {
     int64_t step;
     int64_t limit;
-    // Of this term and all smaller ones together.
-    int64_t reach = 0;
+    /// The most that this term and all smaller ones can add up to.
+    int64_t largest_sum = 0;
+    /// Every sum of them is a multiple of this.
     int64_t divisor = 0;
   };
 
+  /// Whether the terms from `k` on can add up to `target`.
   Overlap search(int k, int64_t target) {
     if (--budget_ < 0) return Overlap::Undecided;
     if (target == 0) return Overlap::Yes;
     const Term& term = terms_[k];
-    if (target < 0 || target > term.reach || target % term.divisor != 0) return Overlap::No;
-    const int64_t rest = terms_[k + 1].reach;
+    if (target < 0 || target > term.largest_sum || target % term.divisor != 0) return Overlap::No;
+    const int64_t rest = terms_[k + 1].largest_sum;
     const int64_t least = target > rest ? (target - rest + term.step - 1) / term.step : 0;
     for (int64_t x = std::min(term.limit, target / term.step); x >= least; --x) {
       const Overlap found = search(k + 1, target - x * term.step);
@@ -63,7 +67,9 @@ class Equation {
 
   std::array<Term, 2 * kMaxRank + 2> terms_;
   int count_ = 0;
-  int64_t target_ = 0;
+  /// What `add` has moved to the target's side.
+  int64_t moved_ = 0;
+  /// The steps that the search may still take.
   int budget_ = 1 << 20;
 };
 
@@ -98,21 +104,8 @@ Overlap self_overlap(const View& view) {
   return Overlap::No;
 }
 
-Stripes stripes_of(const View& view) {
-  std::array<int64_t, kMaxRank> strides;
-  for (int d = 0; d < view.rank; ++d)
-    strides[d] = view.shape[d] > 1 ? std::abs(view.strides[d]) : 0;
-  const std::span outer(strides.data(), view.rank);
-  int64_t width = 1;
-  for (auto next = outer.begin(); (next = std::ranges::find(outer, width)) != outer.end();) {
-    width *= view.shape[next - outer.begin()];
-    *next = 0;
-  }
-  const uint64_t bytes = size_of(view.dtype);
-  return {std::reduce(outer.begin(), outer.end(), int64_t{0}, std::gcd<int64_t, int64_t>) * bytes,
-          width * bytes};
-}
-
+// A byte of `a` lies at its address, plus each stride times an index, plus an offset within the
+// element. Setting that equal to the same sum for `b` gives the equation.
 Overlap overlap(const View& a, uint64_t a_address, const View& b, uint64_t b_address) {
   Equation difference;
   for (const auto& [view, sign] : {std::pair(&a, 1), std::pair(&b, -1)}) {

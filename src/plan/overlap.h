@@ -12,15 +12,6 @@ enum class Overlap : uint8_t { No, Yes, Undecided };
 /// Whether two of a tensor's own elements are one.
 Overlap self_overlap(const View& view);
 
-/// From its lowest address on, a tensor touches only the first `width` bytes of each `period`.
-/// The period is zero for a dense tensor.
-struct Stripes {
-  uint64_t period = 0;
-  uint64_t width = 0;
-};
-
-Stripes stripes_of(const View& view);
-
 /// Neither tensor is empty.
 Overlap overlap(const View& a, uint64_t a_address, const View& b, uint64_t b_address);
 
