@@ -12,10 +12,7 @@ Promoted result_type(Value x, Value a, Value b) {
   return common_type(common_type(types[0], types[1]), types[2]);
 }
 
-Value nearest(Value x, Promoted type) {
-  return type.holding(is_integer(type.dtype) ? cast(x, type.dtype, {}, true).node()
-                                             : operand(x, type));
-}
+Value nearest(Value x, Promoted type) { return type.holding(bound(x, type)); }
 
 Value bounded(Value x, Value min, Value max) {
   if (!min.present() && !max.present()) fail<ValueError>("needs min or max to clamp to");

@@ -32,11 +32,29 @@ Value binary(Op op, Value a, Value b, Promoted type) {
 
 Value binary(Op op, Value a, Value b) { return binary(op, a, b, common_type(a, b)); }
 
+/// Whether the integer `x` is one of `type`'s values.
+Value fits(Value x, Promoted type) { return cast(cast(x, type.dtype, {}, true), x.dtype()) == x; }
+
+/// Integers compare by their values, even where a scalar does not fit the tensor's dtype.
 Value compare(Op op, Value a, Value b) {
   const Promoted type = numeric(common_type(a, b));
   const Promoted truth(DType::Bool, type.strength);
-  const Id first = operand(a, type);
-  return truth.holding(primitive(op, truth, first, operand(b, type)));
+  const Id first = bound(a, type);
+  const Value within = truth.holding(primitive(op, truth, first, bound(b, type)));
+  if (!is_narrowed(a, type) && !is_narrowed(b, type)) return within;
+
+  const Value wide = is_narrowed(a, type) ? a : b;
+  const Value is_within = fits(wide, type);
+  if (is_within.constant() == 1) return within;
+  // What lies outside a type compares with all of its values as it does with zero.
+  const Value zero = Promoted(wide).holding(operand(0, wide));
+  const Value outside = is_narrowed(a, type) ? compare(op, a, zero) : compare(op, zero, b);
+  return truth.holding(where(is_within, within, outside).node());
+}
+
+/// Whether `operand` would wrap `x` into `type`. A number it would refuse instead.
+bool may_wrap(Value x, Promoted type) {
+  return x.strength() != Value::Strength::Number && is_narrowed(x, type);
 }
 
 void refuse_floats(std::string_view operation, Value a, Value b) {
@@ -64,7 +82,7 @@ Value shift(Op op, Value x, Value count) {
   const Promoted type = numeric(common_type(x, count));
   const int last = 8 * size_of(type.dtype) - 1;
   const Value n = type.holding(operand(count, type));
-  const Value in_range = (n & last) == n;
+  const Value in_range = may_wrap(count, type) ? (count & last) == count : (n & last) == n;
   if (op == Op::Shr && is_signed(type.dtype)) return binary(op, x, where(in_range, n, last), type);
   return where(in_range, binary(op, x, n & last, type), 0);
 }
@@ -76,7 +94,12 @@ Value unary(Op op, Value x) {
 
 Value extreme(Op op, Function function, Value a, Value b) {
   b.node();  // refuses None, which `call` would take for an operand that is left out
-  return is_float(common_type(a, b).dtype) ? call(function, a, b) : binary(op, a, b);
+  const Promoted type = common_type(a, b);
+  if (is_float(type.dtype)) return call(function, a, b);
+  for (Value* x : {&a, &b}) {
+    if (may_wrap(*x, type)) *x = type.holding(bound(*x, type));
+  }
+  return binary(op, a, b, type);
 }
 
 Value to_integral(Value x, Rounding rounding) {

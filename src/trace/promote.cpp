@@ -60,8 +60,12 @@ Promoted common_type(Promoted a, Promoted b) {
 
 Promoted float_type(Promoted type) { return common_type(type, {DType::Float64, Strength::Number}); }
 
+bool is_narrowed(Value x, Promoted type) {
+  return is_integer(x.dtype()) && is_integer(type.dtype) && !is_exact(x.dtype(), type.dtype);
+}
+
 Id bound(Value x, Promoted type) {
-  if (!may_not_fit(x, type.dtype)) return operand(x, type);
+  if (!is_narrowed(x, type)) return operand(x, type);
   Graph& graph = current_graph();
   const Id nearest = convert(graph, x.node(), type.dtype, Rounding::NearestEven, true);
   return convert(graph, nearest, compute_type(type.dtype));

@@ -127,7 +127,9 @@ Promoted float_type(Promoted type);
 
 /// `x` as a node of `type`'s compute type. A number that does not fit is refused.
 Id operand(Value x, Promoted type);
-/// The same, but such a number becomes the nearest that fits.
+/// Whether `x` is an integer of which some values do not fit the integer `type`.
+bool is_narrowed(Value x, Promoted type);
+/// Like `operand`, but any integer that does not fit becomes the nearest that does.
 Id bound(Value x, Promoted type);
 
 /// A named function of floats.

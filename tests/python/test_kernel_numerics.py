@@ -148,3 +148,43 @@ def test_maxima_with_nan_and_signed_zeros(dtype, device):
     total, each = maxima([put(np.array(values, dtype), device) for values, _ in cases])
     assert_same_bits(each, np.array([largest for _, largest in cases], dtype))
     assert np.isnan(total.numpy())
+
+
+COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
+
+
+@lw.kernel
+def compared(x, *, s):
+    """The truths come as the bits of one integer."""
+    truths = [compare(a, b) for compare in COMPARISONS for a, b in [(x, s), (s, x)]]
+    bits = sum(lw.cast(truth, "int32") << k for k, truth in enumerate(truths))
+    return bits, lw.min(x, s), lw.max(s, x), lw.clamp(x, s), x >> s
+
+
+def edges(dtype):
+    info = np.iinfo(dtype)
+    near = {sign * 2**k + d for k in (0, 7, 8, 31, 32, 63) for sign in (1, -1) for d in (-1, 0, 1)}
+    return sorted(v for v in near | {info.min, info.max} if info.min <= v <= info.max)
+
+
+@pytest.mark.parametrize("scalar_type", ["int8", "int32", "int64", "uint32", "uint64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
+def test_a_scalar_that_does_not_fit_compares_by_its_value(dtype, scalar_type, device):
+    xs, info = edges(dtype), np.iinfo(dtype)
+    x = put(np.array(xs, dtype), device)
+    for s in edges(scalar_type):
+        found = [y.numpy().tolist() for y in compared(x, s=put(np.array(s, scalar_type), device))]
+        truths = [[f(a, b) for f in COMPARISONS for a, b in [(v, s), (s, v)]] for v in xs]
+        assert found[0] == [sum(t << k for k, t in enumerate(row)) for row in truths], s
+        nearest = min(max(s, info.min), info.max)
+        assert found[1] == [min(v, nearest) for v in xs], s
+        assert found[2] == found[3] == [max(v, nearest) for v in xs], s
+        assert found[4] == [v >> (s if 0 <= s < info.bits else 64) for v in xs], s
+
+
+def test_no_index_lies_before_a_negative_position(device):
+    up_to = lw.kernel(lambda x, *, pos: lw.element_index() <= pos)
+    x = put(np.zeros(3, np.float32), device)
+    for pos, expected in [(-1, [False] * 3), (1, [True, True, False])]:
+        for given in pos, put(np.array(pos, np.int32), device):
+            assert up_to(x, pos=given).numpy().tolist() == expected
