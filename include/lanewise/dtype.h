@@ -31,29 +31,87 @@ inline constexpr int kDTypeCount = 17;
 enum class Rounding : uint8_t { NearestEven, TowardZero, Up, Down, Stochastic };
 inline constexpr int kRoundingCount = 5;
 
-constexpr bool is_float(DType type) { return type >= DType::Float16; }
-constexpr bool is_signed(DType type) { return type >= DType::Int8 && type <= DType::Int64; }
-constexpr bool is_unsigned(DType type) { return type >= DType::UInt8 && type <= DType::UInt64; }
+/// No part of the interface: the table that the functions below read.
+namespace detail {
+
+enum class Kind : uint8_t { Bool, Signed, Unsigned, Float };
+
+/// How a float format spells the values that are not finite.
+enum class NonFinite : uint8_t {
+  Ieee,             // The top exponent holds infinity and the NaNs.
+  NanAllOnes,       // No infinity; the top magnitude is NaN.
+  NanNegativeZero,  // No infinity; the bits of -0 are NaN.
+};
+
+struct DTypeFacts {
+  DType type;
+  std::string_view name;
+  int bits;
+  Kind kind;
+  // A float's format.
+  int exponent_bits = 0;
+  int mantissa_bits = 0;
+  int bias = 0;
+  NonFinite non_finite = NonFinite::Ieee;
+};
+
+/// In the order of the enumerators.
+inline constexpr std::array<DTypeFacts, kDTypeCount> kDTypes{{
+    {DType::Bool, "bool", 8, Kind::Bool},
+    {DType::Int8, "int8", 8, Kind::Signed},
+    {DType::Int16, "int16", 16, Kind::Signed},
+    {DType::Int32, "int32", 32, Kind::Signed},
+    {DType::Int64, "int64", 64, Kind::Signed},
+    {DType::UInt8, "uint8", 8, Kind::Unsigned},
+    {DType::UInt16, "uint16", 16, Kind::Unsigned},
+    {DType::UInt32, "uint32", 32, Kind::Unsigned},
+    {DType::UInt64, "uint64", 64, Kind::Unsigned},
+    {DType::Float16, "float16", 16, Kind::Float, 5, 10, 15},
+    {DType::BFloat16, "bfloat16", 16, Kind::Float, 8, 7, 127},
+    {DType::Float32, "float32", 32, Kind::Float, 8, 23, 127},
+    {DType::Float64, "float64", 64, Kind::Float, 11, 52, 1023},
+    {DType::Float8E4M3FN, "float8_e4m3fn", 8, Kind::Float, 4, 3, 7, NonFinite::NanAllOnes},
+    {DType::Float8E5M2, "float8_e5m2", 8, Kind::Float, 5, 2, 15},
+    {DType::Float8E4M3FNUZ, "float8_e4m3fnuz", 8, Kind::Float, 4, 3, 8, NonFinite::NanNegativeZero},
+    {DType::Float8E5M2FNUZ, "float8_e5m2fnuz", 8, Kind::Float, 5, 2, 16,
+     NonFinite::NanNegativeZero},
+}};
+
+/// Throws a ValueError: "<what> is 17, but must be from 0 to 16".
+[[noreturn]] void refuse_enumerator(std::string_view what, int value, int count);
+
+/// An enumerator as an index, if it is one of the `count` that there are.
+template <class Enum>
+constexpr int index_of(Enum value, int count, std::string_view what) {
+  const int index = static_cast<int>(value);
+  if (index >= count) refuse_enumerator(what, index, count);
+  return index;
+}
+
+constexpr const DTypeFacts& facts_of(DType type) {
+  return kDTypes[index_of(type, kDTypeCount, "dtype")];
+}
+
+}  // namespace detail
+
+// Like every function of the library, these throw a ValueError for a value that is no enumerator.
+
+constexpr bool is_float(DType type) { return detail::facts_of(type).kind == detail::Kind::Float; }
+constexpr bool is_signed(DType type) { return detail::facts_of(type).kind == detail::Kind::Signed; }
+constexpr bool is_unsigned(DType type) {
+  return detail::facts_of(type).kind == detail::Kind::Unsigned;
+}
 constexpr bool is_integer(DType type) { return is_signed(type) || is_unsigned(type); }
 
 /// Bytes an element.
-constexpr int size_of(DType type) {
-  constexpr std::array<int, kDTypeCount> sizes{1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1, 1, 1};
-  return sizes[static_cast<int>(type)];
-}
+constexpr int size_of(DType type) { return (detail::facts_of(type).bits + 7) / 8; }
 
-constexpr std::string_view name(DType type) {
-  constexpr std::array<std::string_view, kDTypeCount> names{
-      "bool",    "int8",          "int16",       "int32",           "int64",          "uint8",
-      "uint16",  "uint32",        "uint64",      "float16",         "bfloat16",       "float32",
-      "float64", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"};
-  return names[static_cast<int>(type)];
-}
+constexpr std::string_view name(DType type) { return detail::facts_of(type).name; }
 
 constexpr std::string_view name(Rounding rounding) {
   constexpr std::array<std::string_view, kRoundingCount> names{"nearest_even", "toward_zero", "up",
                                                                "down", "stochastic"};
-  return names[static_cast<int>(rounding)];
+  return names[detail::index_of(rounding, kRoundingCount, "rounding")];
 }
 
 /// The inverses of `name`. An unknown name is an error that lists the choices.

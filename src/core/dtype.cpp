@@ -18,7 +18,21 @@ Enum parse(std::string_view what, std::string_view given, int count) {
   throw Error(text(what, " is '", given, "', but must be one of ", join(choices)));
 }
 
+/// Each dtype has its own row, so none falls back on a row of zeros, and a float's fields fill it.
+constexpr bool is_table_sound() {
+  for (int index = 0; const detail::DTypeFacts& row : detail::kDTypes) {
+    const bool is_filled = 1 + row.exponent_bits + row.mantissa_bits == row.bits;
+    if (row.type != static_cast<DType>(index++) || is_filled != is_float(row.type)) return false;
+  }
+  return true;
+}
+static_assert(is_table_sound());
+
 }  // namespace
+
+void detail::refuse_enumerator(std::string_view what, int value, int count) {
+  throw ValueError(text(what, " is ", value, ", but must be from 0 to ", count - 1));
+}
 
 DType parse_dtype(std::string_view text) {
   return parse<DType, TypeError>("dtype", text, kDTypeCount);

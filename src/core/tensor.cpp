@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/backend.h"
+#include "core/enums.h"
 #include "core/shape.h"
 #include "core/text.h"
 #include "lanewise/error.h"
@@ -34,6 +35,7 @@ Tensor::Tensor(void* data, DType dtype, Shape shape, Shape strides, Device devic
       dtype_(dtype),
       device_(device),
       present_(true) {
+  check_enum(dtype, kDTypeCount, "tensor: dtype");
   if (shape_.size() > kMaxRank) {
     throw ValueError(text("tensor: has ", shape_.size(), " dimensions, but at most ", kMaxRank,
                           " are supported"));

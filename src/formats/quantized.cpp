@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/enums.h"
 #include "core/shape.h"
 #include "trace/trace.h"
 
@@ -93,6 +94,7 @@ Value unchanged(Value x) { return x; }
 }  // namespace
 
 Value quantize(Value x, Value scale, Value zero_point, DType dtype) {
+  check_enum(dtype, kDTypeCount, Trace::current().kernel, ": quantize's dtype");
   if (!is_code(dtype)) fail<TypeError>("the codes' dtype is ", dtype, ", but ", kCodeNeed);
   require_good(scale, zero_point, dtype);
   const Value quotient = cast(x, DType::Float32) / cast(scale, DType::Float32);
@@ -111,6 +113,7 @@ Value dequantize(Value codes, Value scale, Value zero_point) {
 Quantization::Quantization(Parameter scale, Parameter zero_point, DType dtype, Stream stream,
                            std::string_view operation)
     : scale_(std::move(scale)), zero_point_(std::move(zero_point)), dtype_(dtype) {
+  check_enum(dtype, kDTypeCount, operation, ": dtype");
   if (!is_code(dtype)) {
     throw TypeError(text(operation, ": the codes' dtype is ", dtype, ", but ", kCodeNeed));
   }

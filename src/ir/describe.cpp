@@ -19,7 +19,7 @@ static_assert(kOpNames.size() == static_cast<size_t>(Op::Write) + 1);
 constexpr std::array kFunctionNames{LANEWISE_FUNCTIONS(LANEWISE_NAME)};
 #undef LANEWISE_NAME
 
-std::string detail(const Graph& graph, const Node& node) {
+std::string particulars(const Graph& graph, const Node& node) {
   switch (node.op) {
     case Op::Constant:
       return with_machine_type(
@@ -42,7 +42,7 @@ std::string detail(const Graph& graph, const Node& node) {
 std::string describe(const Graph& graph, Id id) {
   const Node& node = graph[id];
   std::string line = is_effect(node.op) ? "" : text("v", id, ": ", node.type, " = ");
-  line += kOpNames[static_cast<size_t>(node.op)] + detail(graph, node);
+  line += kOpNames[static_cast<size_t>(node.op)] + particulars(graph, node);
   for (const Id in : node.in) line += in == kNone ? "" : text(" v", in);
   return line;
 }

@@ -15,12 +15,7 @@ struct CastSpec {
   bool operator==(const CastSpec&) const = default;
 };
 
-/// How a float format spells the values that are not finite.
-enum class NonFinite : uint8_t {
-  Ieee,             // The top exponent holds infinity and the NaNs.
-  NanAllOnes,       // No infinity; the top magnitude is NaN.
-  NanNegativeZero,  // No infinity; the bits of -0 are NaN.
-};
+using detail::NonFinite;
 
 /// A "code" is the bits of a magnitude. Codes count the format's values upward from zero.
 struct FloatFormat {
@@ -54,16 +49,8 @@ struct FloatFormat {
 
 /// `type` is a float type.
 constexpr FloatFormat float_format(DType type) {
-  switch (type) {
-    case DType::Float8E4M3FN: return {4, 3, 7, NonFinite::NanAllOnes};
-    case DType::Float8E4M3FNUZ: return {4, 3, 8, NonFinite::NanNegativeZero};
-    case DType::Float8E5M2: return {5, 2, 15, NonFinite::Ieee};
-    case DType::Float8E5M2FNUZ: return {5, 2, 16, NonFinite::NanNegativeZero};
-    case DType::Float16: return {5, 10, 15, NonFinite::Ieee};
-    case DType::BFloat16: return {8, 7, 127, NonFinite::Ieee};
-    case DType::Float32: return {8, 23, 127, NonFinite::Ieee};
-    default: return {11, 52, 1023, NonFinite::Ieee};
-  }
+  const detail::DTypeFacts& facts = detail::facts_of(type);
+  return {facts.exponent_bits, facts.mantissa_bits, facts.bias, facts.non_finite};
 }
 
 /// The float32 bits of a normal code of a narrower format, read as a finite number.
@@ -72,7 +59,9 @@ constexpr uint32_t float32_bits_of(FloatFormat format, uint64_t code) {
 }
 
 /// The bits that an element occupies.
-constexpr uint64_t element_mask(DType type) { return ~uint64_t{0} >> (64 - 8 * size_of(type)); }
+constexpr uint64_t element_mask(DType type) {
+  return ~uint64_t{0} >> (64 - detail::facts_of(type).bits);
+}
 
 struct IntegerRange {
   int64_t lowest;

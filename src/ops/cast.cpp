@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "autodiff/slopes.h"
+#include "core/enums.h"
 #include "ops/registry.h"
 
 namespace lanewise {
@@ -87,6 +88,8 @@ std::vector<ops::Operation> ops::casts() {
 Results cast(Tensors x, DType dtype, std::optional<Rounding> rounding, bool saturate,
              const Argument& seed, const Options& options) {
   static const ops::Entry& entry = ops::find("cast");
+  check_enum(dtype, kDTypeCount, "cast: dtype");
+  if (rounding) check_enum(*rounding, kRoundingCount, "cast: rounding");
   const int mode = rounding ? static_cast<int>(*rounding) : ops::kDefaultRounding;
   const Kernel& run = entry.with({static_cast<int>(dtype), mode, saturate ? 1 : 0}).kernel();
   return rounding == Rounding::Stochastic ? run({x, ops::as_seed(seed)}, options)
@@ -95,6 +98,7 @@ Results cast(Tensors x, DType dtype, std::optional<Rounding> rounding, bool satu
 
 Results bitcast(Tensors x, DType dtype, const Options& options) {
   static const ops::Entry& entry = ops::find("bitcast");
+  check_enum(dtype, kDTypeCount, "bitcast: dtype");
   return entry.with({static_cast<int>(dtype)}).kernel()({x}, options);
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/enums.h"
 #include "core/text.h"
 #include "lanewise/optim.h"
 #include "ops/checks.h"
@@ -63,6 +64,9 @@ Optimizer::Optimizer(const Rule& rule, std::vector<Tensor> params, const Initial
                      const Precision& precision)
     : step_(rule), precision_(precision), params_(std::move(params)) {
   const Definition& definition = rule.kernel.definition();
+  check_enum(precision.rounding, kRoundingCount, definition.name, ": rounding");
+  check_enum(precision.state_dtype.value_or(DType{}), kDTypeCount, definition.name,
+             ": state_dtype");
   if (const auto dtype = precision.state_dtype; dtype && !is_trainable(*dtype)) {
     throw TypeError(text(definition.name, ": state_dtype is ", *dtype,
                          ", but must be float16, bfloat16, float32 or float64"));

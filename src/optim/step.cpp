@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "core/enums.h"
 #include "core/text.h"
 #include "ops/squares.h"
 #include "optim/state.h"
@@ -42,6 +43,7 @@ void FusedStep::check(std::span<const Argument> arguments, const Precision& prec
   if (arguments.size() != wanted) {
     throw TypeError(text(own.name, ": takes ", wanted, " arguments, but got ", arguments.size()));
   }
+  check_enum(precision.rounding, kRoundingCount, own.name, ": rounding");
   if (precision.rounding != Rounding::NearestEven && precision.rounding != Rounding::Stochastic) {
     throw ValueError(text(own.name, ": rounding is ", name(precision.rounding),
                           ", but must be nearest_even or stochastic"));

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/enums.h"
 #include "plan/arguments.h"
 
 namespace lanewise {
@@ -31,6 +32,8 @@ inline bool Slot::take_entry(Scalar::Form form, const View& view, uint64_t word)
     same &= form != Scalar::Form::Constant || words_[size_] == word;
   }
   if (!same) {
+    check_enum(view.dtype, kDTypeCount, "has a dtype that");
+    check_enum(form, static_cast<int>(Scalar::Form::Tensor) + 1, "has a form that");
     descriptions_.resize(cursor_);
     descriptions_.push_back(header);
     descriptions_.insert(descriptions_.end(), view.shape, view.shape + rank);

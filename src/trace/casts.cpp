@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/enums.h"
 #include "ir/convert.h"
 #include "ir/machine_type.h"
 #include "ir/traced.h"
@@ -28,6 +29,8 @@ Value leaf(Op op, Strength strength) {
 }  // namespace
 
 Value cast(Value x, DType dtype, std::optional<Rounding> rounding, bool saturate, Value noise) {
+  check_enum(dtype, kDTypeCount, Trace::current().kernel, ": cast's dtype");
+  if (rounding) check_enum(*rounding, kRoundingCount, Trace::current().kernel, ": cast's rounding");
   const Rounding mode =
       rounding.value_or(is_float(dtype) ? Rounding::NearestEven : Rounding::TowardZero);
   Id noise_node = kNone;
@@ -41,6 +44,7 @@ Value cast(Value x, DType dtype, std::optional<Rounding> rounding, bool saturate
 }
 
 Value bitcast(Value x, DType dtype) {
+  check_enum(dtype, kDTypeCount, Trace::current().kernel, ": bitcast's dtype");
   if (size_of(x.dtype()) != size_of(dtype)) {
     refuse_dtype(x, text("a bitcast to ", dtype, " needs a type of ", size_of(dtype), " bytes"));
   }

@@ -1,6 +1,7 @@
 // Value's sums and maxima.
 #include <algorithm>
 
+#include "core/enums.h"
 #include "ir/convert.h"
 #include "ir/machine_type.h"
 #include "trace/trace.h"
@@ -9,6 +10,7 @@ namespace lanewise {
 namespace {
 
 Value reduce(Op op, Value x, Over over) {
+  check_enum(over, 2, Trace::current().kernel, ": over");
   Graph& graph = current_graph();
   if ((graph[x.node()].depends & kOnReduction) != 0) {
     fail<ValueError>("a reduction cannot be reduced again in the same kernel");

@@ -82,6 +82,7 @@ class Block {
 
 std::vector<uint64_t> compute_digests(std::span<const Cast> casts, const DigestOptions& options) {
   for (const Cast& cast : casts) {
+    check(cast);
     if (size_of(cast.from) != 4) {
       throw std::invalid_argument("compute_digests: " + name(cast) + " needs a 32-bit source");
     }

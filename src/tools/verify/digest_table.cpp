@@ -79,6 +79,7 @@ std::vector<Cast> digest_cases() {
 }
 
 std::optional<uint64_t> stored_digest(const Cast& cast) {
+  check(cast);
   if (size_of(cast.from) != 4) return std::nullopt;
   return find_digest(kStored, name(representative(cast)));
 }

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "core/enums.h"
 #include "tools/verify/number.h"
 
 namespace lanewise::verify {
@@ -44,6 +45,7 @@ Real value_of(Element element) {
 }
 
 Element element_of(Real value, DType type, Rounding rounding) {
+  check_enum(rounding, kRoundingCount, "element_of: rounding");
   if (rounding == Rounding::Stochastic) {
     throw std::invalid_argument("element_of: rounding is stochastic, but there is no noise");
   }
@@ -70,7 +72,7 @@ const Limits& limits_of(DType type) {
     }
     return all;
   }();
-  return limits[static_cast<int>(type)];
+  return limits[detail::index_of(type, kDTypeCount, "dtype")];
 }
 
 Bits load(const void* array, DType type, size_t index) {

@@ -41,6 +41,7 @@ struct Format {
   }
 };
 
+/// Written out again, and not read from the library's table, so that a mistake there shows.
 constexpr Format describe(DType type) {
   const Bits sign = Bits{1} << (8 * size_of(type) - 1);
   const Bits mask = sign | (sign - 1);
@@ -57,8 +58,16 @@ constexpr Format describe(DType type) {
     case DType::Float8E5M2: return floating(2, 15, 0x7B, Specials::Ieee);
     case DType::Float8E4M3FNUZ: return floating(3, 8, 0x7F, Specials::NanForMinusZero);
     case DType::Float8E5M2FNUZ: return floating(2, 16, 0x7F, Specials::NanForMinusZero);
-    default: return {type, sign, mask, is_signed(type) ? sign - 1 : mask};
+    case DType::Int8:
+    case DType::Int16:
+    case DType::Int32:
+    case DType::Int64: return {type, sign, mask, sign - 1};
+    case DType::UInt8:
+    case DType::UInt16:
+    case DType::UInt32:
+    case DType::UInt64: break;
   }
+  return {type, sign, mask, mask};
 }
 
 inline const Format& format_of(DType type) {
@@ -67,8 +76,11 @@ inline const Format& format_of(DType type) {
     for (int i = 0; i < kDTypeCount; ++i) all[i] = describe(static_cast<DType>(i));
     return all;
   }();
-  return formats[static_cast<int>(type)];
+  return formats[detail::index_of(type, kDTypeCount, "dtype")];
 }
+
+/// Refuses a cast with a field that is no enumerator.
+void check(const Cast& cast);
 
 /// The finite values of a type. For an integer type the smallest normal number is 1.
 struct Limits {

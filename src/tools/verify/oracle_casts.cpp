@@ -1,11 +1,19 @@
 // The oracle's entry points for casts and bit moves.
 #include <stdexcept>
 
+#include "core/enums.h"
 #include "tools/verify/number.h"
 
 namespace lanewise::verify {
 
+void check(const Cast& cast) {
+  check_enum(cast.from, kDTypeCount, "cast: from");
+  check_enum(cast.to, kDTypeCount, "cast: to");
+  check_enum(cast.rounding, kRoundingCount, "cast: rounding");
+}
+
 std::string name(const Cast& cast) {
+  check(cast);
   std::string text = "cast";
   for (std::string_view part :
        {lanewise::name(cast.from), lanewise::name(cast.to), lanewise::name(cast.rounding)}) {
@@ -21,6 +29,7 @@ uint32_t noise(uint64_t seed, uint32_t tensor_index, uint64_t element_index) {
 }
 
 Bits cast(const Cast& cast, Bits input, uint32_t noise) {
+  check(cast);
   const Format& from = format_of(cast.from);
   return convert(from, format_of(cast.to), cast.rounding, cast.saturate, input & from.mask, noise);
 }

@@ -3,6 +3,7 @@
 #include <numbers>
 #include <stdexcept>
 
+#include "core/enums.h"
 #include "tools/verify/format.h"
 #include "tools/verify/functions.h"
 
@@ -41,10 +42,7 @@ constexpr std::array<Facts, kFunctionCount> kFacts{{
 }};
 
 const Facts& facts_of(Function function) {
-  const auto index = static_cast<size_t>(function);
-  if (index < kFacts.size()) return kFacts[index];
-  throw std::invalid_argument("verify: function is " + std::to_string(index) +
-                              ", which is no Function");
+  return kFacts[detail::index_of(function, kFunctionCount, "function")];
 }
 
 template <class T>
@@ -131,6 +129,7 @@ double exact_value(Function function, float x, float a, float b) {
 }
 
 Expected oracle::evaluate(const Call& call, Element input) {
+  check_enum(call.function, kFunctionCount, "function");
   if (!is_float(input.type)) return evaluate_integer(call, input);
 
   // Scalars and leaky_relu's product are rounded to the compute type first.

@@ -14,6 +14,14 @@ constexpr std::array kCoverageNames{"exhaustive", "thinned", "sampled"};
 constexpr std::array kClassNames{"nan", "out_of_range", "subnormal", "ordinary"};
 constexpr std::array kMetricNames{"bits", "ulp", "absolute", "relative"};
 
+const char* name_of(Metric metric) {
+  return kMetricNames[detail::index_of(metric, kMetricCount, "metric")];
+}
+
+const char* name_of(Coverage coverage) {
+  return kCoverageNames[detail::index_of(coverage, kCoverageNames.size(), "coverage")];
+}
+
 /// Unlike printf, this ignores the locale.
 template <class... Arguments>
 std::string to_text(Arguments... arguments) {
@@ -49,8 +57,7 @@ std::string describe(Element element) {
 }
 
 std::string describe(const Verdict& verdict) {
-  return to_text(verdict.error, std::chars_format::general, 3) + " " +
-         kMetricNames[static_cast<int>(verdict.metric)];
+  return to_text(verdict.error, std::chars_format::general, 3) + " " + name_of(verdict.metric);
 }
 
 Strings table_row(const Report& report) {
@@ -60,7 +67,7 @@ Strings table_row(const Report& report) {
   }
   return {report.name,
           report.implementation,
-          report.digest ? "digest" : kCoverageNames[static_cast<int>(report.coverage)],
+          report.digest ? "digest" : name_of(report.coverage),
           to_text(report.checked()),
           report.digest && !report.passed() ? "some" : to_text(report.mismatches()),
           join(worst),
@@ -135,7 +142,7 @@ std::string json(const Observation& observation) {
   return object({{"operands", array(operands)},
                  {"result", json(observation.result)},
                  {"expected", json(observation.expected)},
-                 {"metric", quote(kMetricNames[static_cast<int>(verdict.metric)])},
+                 {"metric", quote(name_of(verdict.metric))},
                  {"error", std::isfinite(verdict.error) ? to_text(verdict.error) : "null"}});
 }
 
@@ -159,7 +166,7 @@ std::string json(const Report& report) {
   return object({{"name", quote(report.name)},
                  {"passed", report.passed() ? "true" : "false"},
                  {"implementation", quote(report.implementation)},
-                 {"coverage", quote(kCoverageNames[static_cast<int>(report.coverage)])},
+                 {"coverage", quote(name_of(report.coverage))},
                  {"checked", to_text(report.checked())},
                  {"mismatches", to_text(report.mismatches())},
                  {"by_class", object(classes)},

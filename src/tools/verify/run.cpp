@@ -147,7 +147,8 @@ class Runner {
       const auto operands = paired_ ? std::vector{sample.x, sample.y} : std::vector{sample.x};
       return Observation{operands, result, expected.rounded, verdict};
     };
-    std::optional<Observation>& worst = report.worst[static_cast<int>(verdict.metric)];
+    std::optional<Observation>& worst =
+        report.worst[detail::index_of(verdict.metric, kMetricCount, "metric")];
     if (is_worse(verdict, worst)) worst = observation();
     if (!verdict.passed && has_room(report)) report.failures.push_back(observation());
   }

@@ -2,6 +2,7 @@
 #include <bit>
 #include <limits>
 
+#include "core/enums.h"
 #include "tools/verify/functions.h"
 
 namespace lanewise::verify {
@@ -72,6 +73,7 @@ std::optional<Screening> screen(const float* x, const float* results, size_t cou
 }  // namespace
 
 Screen float32_screen(const Call& call) {
+  check_enum(call.function, kFunctionCount, "function");
   const auto exact = [function = call.function, a = static_cast<float>(call.a),
                       b = static_cast<float>(call.b)](float x) {
     return exact_value(function, x, a, b);

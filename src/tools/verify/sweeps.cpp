@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 
+#include "core/enums.h"
 #include "lanewise/verify.h"
 
 namespace lanewise::verify {
@@ -32,6 +33,7 @@ float furthest_accepted(const Validator& bound, Element x, const Expected& expec
 }  // namespace
 
 Sweep cast_sweep(const Cast& cast, Launch launch, NoiseIndex index) {
+  check_enum(index, 2, "cast_sweep: index");
   auto reference = [=](const Sample& sample) {
     const uint64_t element = index == NoiseIndex::InputBits ? sample.x.bits : sample.position;
     const uint32_t noise = cast.rounding == Rounding::Stochastic ? oracle::noise(0, 0, element) : 0;
