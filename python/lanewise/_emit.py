@@ -112,10 +112,14 @@ def sources(
 ) -> list[str]:
     """The source of each launch. A setting replaces a sample, or names a sample tensor's dtype."""
     operation = _find(name, settings)
+    _core.checked_dtype(dtype, "emit: --")
     arguments = {**operation.arguments, **settings}
     for key, sample in operation.arguments.items():
         if isinstance(sample, _Operand) and isinstance(settings.get(key, ""), str):
-            arguments[key] = _core.empty(sample.shape, settings.get(key, sample.dtype or dtype))
+            given = settings.get(key, sample.dtype or dtype)
+            arguments[key] = _core.empty(
+                sample.shape, _core.checked_dtype(given, f"emit: {key}'s ")
+            )
     return _core.sources_of(lambda: operation.function(**arguments), backend, target)
 
 

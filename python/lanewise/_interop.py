@@ -7,7 +7,7 @@ import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from lanewise import _versions
+from lanewise import _core, _versions
 
 if TYPE_CHECKING:
     import numpy as np
@@ -15,12 +15,6 @@ if TYPE_CHECKING:
     from lanewise._core import Tensor
 
 Shape = tuple[int, ...]
-
-_NUMPY_OWN = {"bool", "float16", "float32", "float64"} | {
-    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
-}
-_ML_DTYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}
-DTYPES = _NUMPY_OWN | _ML_DTYPES
 
 
 @functools.cache
@@ -34,14 +28,14 @@ def dtype_name(dtype: Any) -> str:
 
 @functools.cache
 def numpy_dtype_name(dtype: np.dtype[Any]) -> str | None:
-    return dtype.name if dtype.isnative and dtype.name in DTYPES else None
+    return dtype.name if dtype.isnative and dtype.name in _core.DTYPES else None
 
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     import numpy as np
 
-    if name in _NUMPY_OWN:
+    if name in np.sctypeDict:
         return np.dtype(name)
     import ml_dtypes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from lanewise import _core, _operation
 
@@ -49,6 +49,7 @@ class Kernel(_core.Kernel):
         functools.update_wrapper(self, body)
         self._body, self._tensors, self._scalars = body, tensors, scalars
         self._defaults = defaults
+        self._get_body = _getter(body, self)
         self._key = _operation.register(self)
 
     __call__ = _operation.call
@@ -64,9 +65,32 @@ class Kernel(_core.Kernel):
     def __repr__(self) -> str:
         return f"<lanewise.Kernel {self.__name__}>"
 
-    def __reduce__(self) -> str:
-        """Pickles and copies by name, as a function does."""
-        return self.__qualname__
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Pickles and copies by name, as a function does; cloudpickle may send the body instead."""
+        is_importable = self.__module__ != "__main__" and "<" not in self.__qualname__
+        if is_importable or int(protocol) < 4:  # older ones cannot name an attribute
+            return self.__qualname__
+        return _unpickle, (self._get_body,)
+
+
+def _getter(body: Callable[..., Any], kernel: Kernel) -> Callable[[], Any]:
+    """A function that stands for a kernel in a pickle.
+
+    Each pickler has its own rule for functions: pickle saves this one as the name of the kernel's
+    attribute, and cloudpickle by value, with the body. The body's own name leads to the kernel.
+    """
+
+    def get_body() -> Any:
+        return body
+
+    get_body.__module__ = kernel.__module__
+    get_body.__qualname__ = f"{kernel.__qualname__}._get_body"
+    return get_body
+
+
+def _unpickle(get_body: Callable[[], Any]) -> Kernel:
+    kernels = (x for x in list(_operation.by_key.values()) if isinstance(x, Kernel))
+    return next((x for x in kernels if x._get_body is get_body), None) or Kernel(get_body())
 
 
 _core.shorten_calls(Kernel)

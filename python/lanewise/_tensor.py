@@ -12,12 +12,7 @@ def asarray(x: Any, dtype: Any = None, device: Any = None) -> _core.Tensor:
 
     Numbers and lists of them become `dtype`, by default as in PyTorch: floats are float32.
     """
-    name = (
-        None if dtype is None else _interop.dtype_name(dtype) if type(dtype) is not str else dtype
-    )
-    if name is not None and name not in _interop.DTYPES:
-        choices = ", ".join(sorted(_interop.DTYPES))
-        raise TypeError(f"asarray: dtype is {name!r}, but must be one of {choices}")
+    name = None if dtype is None else _core.checked_dtype(dtype, "asarray: ")
     if not hasattr(x, "__dlpack__"):
         import numpy as np
 

@@ -66,6 +66,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_errors);
   bind_devices(module);
+  bind_dtype(module);
   bind_tensor(module);
   bind_value(module);
   bind_autograd(module);

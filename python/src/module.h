@@ -5,6 +5,7 @@
 
 namespace lanewise {
 
+void bind_dtype(nanobind::module_& module);
 void bind_tensor(nanobind::module_& module);
 void bind_value(nanobind::module_& module);
 void bind_callable(nanobind::module_& module);

@@ -96,6 +96,18 @@ void refuse_unusable(nb::handle object, const View& view) {
   }
 }
 
+/// What to tell a caller who gave this in the place of a tensor.
+const char* tensor_need(nb::handle object) {
+  if (nb::isinstance<nb::str>(object) || nb::isinstance<nb::bytes>(object)) {
+    return "a kernel takes no strings: only tensors, numbers, bools and None";
+  }
+  // Generators, a dict's values and the like.
+  if (!is_sequence(object) && nb::hasattr(object, "__iter__") && !nb::hasattr(object, "shape")) {
+    return "must be a tensor; several tensors must come in a list or a tuple, so use list(...)";
+  }
+  return "must be a tensor; lanewise.asarray makes one from plain data";
+}
+
 }  // namespace
 
 nb::handle interop() {
@@ -193,8 +205,7 @@ Tensor to_tensor(nb::handle object) {
     return mps::is_metal(view.device) ? mps::keep(*exchange, object) : owning(view, object);
   }
   if (!nb::hasattr(object, "__dlpack__")) {
-    throw TypeError(text("is a ", nb::inst_name(object).c_str(),
-                         ", but must be a tensor; lanewise.asarray makes one from plain data"));
+    throw TypeError(text("is a ", nb::inst_name(object).c_str(), ", but ", tensor_need(object)));
   }
   if (const nb::object why = call_python(interop().attr("why_outdated"), object); !why.is_none()) {
     throw TypeError(nb::cast<std::string>(why));

@@ -4,6 +4,7 @@
 
 #include "core/shape.h"
 #include "core/text.h"
+#include "dtype.h"
 #include "module.h"
 #include "naming.h"
 #include "objects.h"
@@ -73,7 +74,7 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro(
           "strides", [](const Tensor& tensor) { return to_tuple(tensor.strides()); },
           "In elements.")
-      .def_prop_ro("dtype", [](const Tensor& tensor) { return name(tensor.dtype()); })
+      .def_prop_ro("dtype", [](const Tensor& tensor) { return dtype_object(tensor.dtype()); })
       .def_prop_ro("device", &Tensor::device)
       .def("as_strided", &Tensor::as_strided, "shape"_a, "strides"_a, "offset"_a = 0,
            "Another view of the same memory. Strides and offset count elements.")

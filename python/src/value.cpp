@@ -5,6 +5,7 @@
 
 #include "autodiff/slopes.h"
 #include "core/text.h"
+#include "dtype.h"
 #include "module.h"
 #include "tracing.h"
 
@@ -91,7 +92,7 @@ void bind_operators(nb::module_& module) {
           "calls; use lanewise's functions, such as sqrt and cast");
     });
   }
-  type.def_prop_ro("dtype", [](Value x) { return name(x.dtype()); });
+  type.def_prop_ro("dtype", [](Value x) { return dtype_object(x.dtype()); });
   type.def("__repr__", [](Value x) { return nb::str(text("Value(", x.dtype(), ")").c_str()); });
   // NumPy's scalars then leave the operation to the reflected methods.
   type.attr("__array_ufunc__") = nb::none();

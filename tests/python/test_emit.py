@@ -123,7 +123,9 @@ def test_a_users_kernel_is_found_in_the_current_folder(capsys, monkeypatch):
     [
         ("jelu --backend cuda", "one of abs, adadelta, "),
         ("gelu --backend abacus", "one of cpu, cuda"),
-        ("gelu --backend cuda --dtype float31", "float31"),
+        ("gelu --backend cuda --dtype f16", "emit: --dtype is 'f16', but must be one of bool, "),
+        ("join_words --backend cuda --dtype f16", "emit: --dtype is 'f16'"),
+        ("where --backend cuda --set condition=b8", "emit: condition's dtype is 'b8'"),
         ("gelu --backend cuda --target volta", "like sm_75"),
         ("gelu --backend hip --target sm_90", "like gfx942"),
         ("gelu --backend vulkan --target rdna3", "one source serves every GPU"),

@@ -1,17 +1,20 @@
 """@lw.kernel: its calls, its effects and its errors."""
 
+import copy
 import gc
 import inspect
 import math
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import lanewise as lw
-from support import assert_same_bits, is_thinned, put, scalar
+from support import assert_same_bits, is_thinned, put, python, scalar
 
 X = np.array([1, -2, 3, -4, 5], np.float32)
 
@@ -347,3 +350,62 @@ def test_limits(device):
         lw.kernel(lambda x: (x,) * 65)(X)
     with pytest.raises(ValueError, match="65536"):
         lw.kernel(lambda x: sum(x for _ in range(70000)))(X)
+
+
+def test_a_dtype_equals_its_name_and_the_libraries_dtypes():
+    seen = [lw.empty([1], "bfloat16").dtype]
+    lw.kernel(lambda x: seen.append(x.dtype))(torch.ones(1, dtype=torch.bfloat16))
+    same = "bfloat16", torch.bfloat16, ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)
+    others = "float16", torch.float16, np.float16, np.dtype("float16"), None, 16
+    for dtype in *seen, copy.deepcopy(seen[1]):
+        for other in *same, *others:
+            expected = any(other is each for each in same)
+            assert (dtype == other, other == dtype, dtype != other) == (
+                expected,
+                expected,
+                not expected,
+            )
+        assert {"bfloat16": 1}[dtype] == 1 and repr(dtype) == "'bfloat16'"
+        assert lw.asarray([1], dtype).dtype == dtype
+        assert b"lanewise" not in pickle.dumps(dtype)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: axpy(x for x in [X]), "axpy: x is a generator, but .* a list or a tuple"),
+        (lambda: axpy(X, out={0: X}.values()), "axpy: out is a dict_values, but .* a list or a"),
+        (lambda: lw.norm(iter([X])), "norm: tensors is a list_iterator, but .* a list or a tuple"),
+        (lambda: axpy(X, negate="yes"), "axpy: negate is a str, but a kernel takes no strings"),
+        (lambda: axpy([X, "X"]), r"axpy: x\[1\] is a str, but a kernel takes no strings"),
+    ],
+)
+def test_a_generator_or_a_string_is_refused_for_what_it_is(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()
+
+
+SENDS_A_KERNEL = """
+import copy, pickle, cloudpickle, lanewise as lw
+
+GAIN = 3
+
+@lw.kernel
+def inner(x):
+    return x * GAIN
+
+@lw.kernel
+def outer(x, *, bias=1):
+    return inner(x) + bias
+
+for protocol in range(2, pickle.HIGHEST_PROTOCOL + 1):
+    assert pickle.loads(pickle.dumps(outer, protocol)) is copy.deepcopy(outer) is outer
+print(cloudpickle.dumps([outer, lw.kernel(lambda x: -x)]).hex())
+"""
+
+
+def test_cloudpickle_sends_a_kernel_of_the_main_module_to_another_process():
+    outer, negate = pickle.loads(bytes.fromhex(python("-c", SENDS_A_KERNEL)))
+    assert isinstance(outer, lw.Kernel) and outer.__name__ == "outer"
+    assert_same_bits(negate(outer(X)), -(3 * X + 1))
+    assert pickle.loads(pickle.dumps(axpy)) is axpy
