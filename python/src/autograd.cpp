@@ -109,8 +109,8 @@ std::optional<nb::object> turn_to_pytorch(nb::handle callable, const KernelCall&
   }
   nb::list arguments;
   for (const nb::handle argument : call.arguments) arguments.append(argument);
-  return nb::handle(in_python)(callable, nb::cast(&call.kernel, nb::rv_policy::reference),
-                               arguments, call.out, call.skip_if, call.in_place);
+  return call_python(in_python, callable, nb::cast(&call.kernel, nb::rv_policy::reference),
+                     arguments, call.out, call.skip_if, call.in_place);
 }
 
 void bind_autograd(nb::module_& module) {

@@ -26,10 +26,16 @@ Device device_of(size_t backend, int index) {
   return device;
 }
 
+/// A Device's fields are public, so they may hold anything.
+const Backend& backend_of(Device device) {
+  const int count = static_cast<int>(backends().size());
+  return *backends()[detail::index_of(device.backend, count, "a device's backend")];
+}
+
 /// Never closed: at exit a driver may already be gone.
 std::atomic<Runtime*>& entry_of(Device device) {
   static std::array<std::array<std::atomic<Runtime*>, kMaxDevices>, kMaxBackends> opened;
-  return opened.at(device.backend)[device.index];
+  return opened[detail::index_of(device.backend, kMaxBackends, "a device's backend")][device.index];
 }
 
 // A forked child has none of a driver's threads, and would wait for them for ever.
@@ -78,10 +84,10 @@ Device Device::from_dlpack(int type, int index) {
   throw ValueError(text("is on DLPack device type ", type, ", which has no back end"));
 }
 
-int Device::dlpack_type() const { return backends()[backend]->dlpack_type; }
+int Device::dlpack_type() const { return backend_of(*this).dlpack_type; }
 
 std::string Device::str() const {
-  return is_host() ? "cpu" : text(backends()[backend]->name, ":", index);
+  return is_host() ? "cpu" : text(backend_of(*this).name, ":", index);
 }
 
 const Backend& backend_named(std::string_view name) {
@@ -99,7 +105,7 @@ Runtime& runtime(Device device) {
 
   const std::scoped_lock lock(setup_mutex());
   if (entry.load() == nullptr) {
-    const Backend& backend = *backends()[device.backend];
+    const Backend& backend = backend_of(device);
     if (is_inherited[device.backend]) {
       throw DeviceError(text(device, ": its driver was opened before this process was forked; ",
                              "start the process with spawn instead"));

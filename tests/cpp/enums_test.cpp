@@ -31,6 +31,16 @@ TEST(Enums, Tables) {
   EXPECT_REFUSED("rounding is 9, but must be from 0 to 4", name(Rounding{9}));
 }
 
+TEST(Enums, ABackEndThatDoesNotExist) {
+  for (const uint8_t backend : {7, 200}) {
+    Device device;
+    device.backend = backend;
+    EXPECT_REFUSED("a device's backend is ", device.str());
+    EXPECT_REFUSED("a device's backend is ", device.dlpack_type());
+    EXPECT_REFUSED("a device's backend is ", Tensor::empty({1}, DType::Int8, device));
+  }
+}
+
 TEST(Enums, CallsOnTensors) {
   float memory = 1;
   const Tensor x(&memory, DType::Float32, {1});
@@ -62,7 +72,7 @@ TEST(Enums, CallsOnTensors) {
 }
 
 TEST(Enums, CallsInAKernel) {
-  const auto run = [](const std::function<Value(Value)>& body) {
+  const auto run = [](Value (*body)(Value)) {
     kernel("own", {"x"}, body)({Tensor::zeros({1}, DType::Float32)});
   };
   EXPECT_REFUSED("own: cast's dtype is ", run([](Value x) { return cast(x, kBadType); }));

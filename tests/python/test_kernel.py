@@ -409,3 +409,13 @@ def test_cloudpickle_sends_a_kernel_of_the_main_module_to_another_process():
     assert isinstance(outer, lw.Kernel) and outer.__name__ == "outer"
     assert_same_bits(negate(outer(X)), -(3 * X + 1))
     assert pickle.loads(pickle.dumps(axpy)) is axpy
+
+
+def test_a_subclass_may_wrap_the_call():
+    class Doubled(lw.Kernel):
+        def __call__(self, x, **named):
+            return 2 * super().__call__(x, **named)
+
+    assert_same_bits(Doubled(lambda x, *, a: x + a)(X, a=1), 2 * (X + 1))
+    with pytest.raises(TypeError, match="a is missing"):
+        Doubled(lambda x, *, a: x + a)(X)
