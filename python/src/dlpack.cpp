@@ -75,7 +75,8 @@ PyObject* export_as(const Tensor& tensor) {
   struct Loan : Managed {
     Tensor kept;
   };
-  auto loan = std::make_unique<Loan>(Loan{{}, tensor});
+  auto loan = std::make_unique<Loan>();
+  loan->kept = tensor;
   loan->dl_tensor = describe(loan->kept);
   loan->deleter = [](Managed* self) { delete static_cast<Loan*>(self); };
   if constexpr (kIsVersioned) {
@@ -177,7 +178,7 @@ Tensor to_tensor(const DLTensor& tensor, bool writable, nb::handle owner) {
 
   // On Metal `data` is an id<MTLBuffer>, which a tensor without elements may lack.
   view.data = nullptr;
-  const Tensor layout = owning(view, owner);
+  Tensor layout = owning(view, owner);
   if (layout.size() == 0) return layout;
   try {
     const Tensor placed = metal::tensor(tensor.data, tensor.byte_offset, view.dtype, layout.shape(),

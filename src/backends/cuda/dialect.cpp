@@ -108,9 +108,9 @@ std::string to_float8(const CastSpec& spec) {
   const std::string overflow =
       text(" .reg .pred p; .reg .f32 a; abs.f32 a, %1; setp.",
            e4m3 ? "gt.f32 p, a, 464.0" : "ge.f32 p, a, 61440.0", "; @p add.u32 %0, %0, 1;");
-  // NVRTC 12.5 and 12.6 crash on the mov. Elsewhere the cvt would cost an instruction more.
+  // NVRTC 12.6 crashes on the mov. Elsewhere the cvt would cost an instruction more.
   constexpr std::string_view kWiden = R"(
-#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ >= 5 && __CUDACC_VER_MINOR__ < 8
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 6
 " cvt.u32.u16 %0, h;"
 #else
 " mov.b32 %0, {h, 0};"
