@@ -1,11 +1,12 @@
-# Checks that each need a build of their own, and so are too slow for CI. docs/extending.md lists
-# them. They cover the CPU back end and everything that the back ends share.
+# Checks that each need a build or an environment of their own, and so are too slow for CI.
+# docs/extending.md lists them.
 
 CLANG ?= clang++
 FUZZ_SECONDS ?= 600
 
-.PHONY: release-checks test-install test-address test-thread test-arm fuzz wheel
-release-checks: test-install test-address test-thread test-arm fuzz
+RELEASE_CHECKS := test-install test-oldest test-compilers test-address test-thread test-arm fuzz
+.PHONY: release-checks $(RELEASE_CHECKS) wheel
+release-checks: $(RELEASE_CHECKS)
 
 # $1: a folder within the build folder, $2: CMake's options, $3: the targets.
 define build_variant
@@ -28,6 +29,15 @@ wheel: environment
 
 test-install: wheel
 	PYTHON=$(PYTHON) bash tests/install/every_way.sh
+
+test-oldest: module
+	PYTHON=$(BIN)/python bash tests/install/oldest.sh
+
+# intel-opencl-icd has ocloc. RADV came with lavapipe.
+test-compilers: test-environment
+	$(call apt_install,intel-opencl-icd)
+	cmake --build $(BUILD) -j $(JOBS) --target _core vulkan_compile
+	LANEWISE_BUILD=$(abspath $(BUILD)) PYTHONPATH=tests/python $(BIN)/python -m pytest -q tests/release
 
 # Python is not instrumented, so the runtime is preloaded. It keeps memory at exit by design.
 test-address: PACKAGE = $(abspath $(BUILD))/address/package

@@ -7,7 +7,7 @@ import sys
 
 # PyTorch 2.10 brought DLPack's C interface, by which we know its tensors and its stream.
 # tests/install/oldest.sh runs the suite with these.
-OLDEST = {"torch": "2.10", "transformers": "4.47", "accelerate": "1.0"}
+OLDEST = {"torch": "2.10", "transformers": "4.47", "accelerate": "0.26"}
 _TITLES = {"torch": "PyTorch", "transformers": "Transformers", "accelerate": "Accelerate"}
 
 

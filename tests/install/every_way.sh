@@ -17,7 +17,7 @@ test -f "$package/py.typed" -a -f "$package/_core.pyi" -a -f "$package/__init__.
 if ldd "$package"/_core.*.so | grep -Ev 'liblanewise|lib(stdc\+\+|gcc_s|c|m|dl|pthread)\.so|linux'; then
   echo "The wheel needs more than the C++ runtime" && exit 1
 fi
-for torch in 'torch==2.11.*' torch; do
+for torch in 'torch==2.10.*' torch; do
   pip install --no-compile --upgrade "$torch"
   venv/bin/python "$root/tests/install/one_step.py"
 done

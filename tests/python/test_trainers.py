@@ -17,6 +17,8 @@ from torch.testing import assert_close
 import lanewise.torch as lt
 
 STEPS, MAX_NORM = 8, 0.5
+# The release checks run this one, which logs the next step's rate, and a norm only if it clips.
+IS_OLDEST = transformers.__version__.startswith("4.47.")
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +98,8 @@ def forbid_separate_passes(monkeypatch):
 
 @pytest.mark.parametrize(("scaled", "max_norm"), [(False, MAX_NORM), (True, MAX_NORM), (False, 0)])
 def test_trainer_follows_pytorch_and_resumes(torch_device, tmp_path, monkeypatch, scaled, max_norm):
+    if IS_OLDEST and max_norm == 0:
+        pytest.skip("there is no norm to compare")
     theirs, ours = (
         make_trainer(
             torch_device, tmp_path / name, scaled, max_grad_norm=max_norm, optim="adamw_torch"
@@ -116,7 +120,8 @@ def test_trainer_follows_pytorch_and_resumes(torch_device, tmp_path, monkeypatch
     assert_close(*finite, rtol=tolerance, atol=0)
     if scaled:
         assert not found[3, 1].isfinite()
-        assert found[3, 2] == found[4, 2], "a skipped step does not advance the schedule"
+        rates = found[2:4, 2] if IS_OLDEST else found[3:5, 2]
+        assert rates[0] == rates[1], "a skipped step does not advance the schedule"
         assert type(ours.accelerator.scaler) is lt.GradScaler
         assert ours.accelerator.scaler.state_dict() == theirs.accelerator.scaler.state_dict()
 

@@ -39,8 +39,8 @@ def test_an_old_pytorch_is_refused_but_numpy_is_not(version):
 
 def test_an_old_accelerate_is_refused(monkeypatch):
     accelerator = accelerate.Accelerator(cpu=True)
-    monkeypatch.setattr(accelerate, "__version__", "0.34.2")
-    with pytest.raises(ImportError, match=r"fuse_step: needs Accelerate 1\.0 .* found 0\.34\.2"):
+    monkeypatch.setattr(accelerate, "__version__", "0.25.0")
+    with pytest.raises(ImportError, match=r"fuse_step: needs Accelerate 0\.26 .* found 0\.25"):
         lt.fuse_step(accelerator)
 
 
