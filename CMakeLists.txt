@@ -35,7 +35,8 @@ target_include_directories(lanewise
   PRIVATE src ${HIGHWAY_INCLUDE_DIR})
 target_link_libraries(lanewise PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # The interpreter's plain loops are left to the vectorizer.
-file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/interpreter.cpp
+file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/folds.cpp
+  src/backends/cpu/*interpreter.cpp src/backends/cpu/machine.cpp src/backends/cpu/tile.cpp
   src/tools/verify/*.cpp)
 set_source_files_properties(${vectorized} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 set_property(SOURCE src/backends/cpu/primitives.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-trapping-math)

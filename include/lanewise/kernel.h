@@ -125,6 +125,7 @@ class Results {
   operator std::vector<Tensor>() const { return only().tensors; }
   operator Tensors() const;
 
+  std::span<const Item> items() const { return results_; }
   /// The one result.
   const Item& only() const;
 
@@ -146,6 +147,7 @@ class Kernel {
                      const Options& options = {}) const;
 
   struct Cache;
+  explicit Kernel(std::shared_ptr<Cache> cache) : cache_(std::move(cache)) {}
   const std::shared_ptr<Cache>& cache() const { return cache_; }
 
  private:

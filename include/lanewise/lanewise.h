@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lanewise/activations.h"
+#include "lanewise/backward.h"
 #include "lanewise/cast.h"
 #include "lanewise/device.h"
 #include "lanewise/dtype.h"
@@ -11,6 +12,7 @@
 #include "lanewise/optim.h"
 #include "lanewise/plan.h"
 #include "lanewise/quantized.h"
+#include "lanewise/reductions.h"
 #include "lanewise/scaling.h"
 #include "lanewise/select.h"
 #include "lanewise/step.h"

@@ -54,8 +54,10 @@ class Plan {
   /// device of that back end. `target` picks a generation of them, such as "sm_75".
   std::vector<std::string> emit(std::string_view backend, std::string_view target = {}) const;
 
- private:
   class State;
+  State& state() const { return *state_; }
+
+ private:
   std::unique_ptr<State> state_;
 };
 

@@ -1,9 +1,12 @@
 // The value that a kernel's body computes with. Running the body once records its graph.
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "lanewise/dtype.h"
@@ -16,8 +19,9 @@ namespace lanewise {
 /// or cast; integers wrap. Expressions of numbers alone are evaluated on the host in 64 bits.
 class Value {
  public:
-  /// The weaker of two values of one kind takes the other's dtype.
-  enum class Strength : uint8_t { Number, Scalar, Tensor };
+  /// The weaker of two values of one kind takes the other's dtype. A Total is a reduction over
+  /// whole tensors.
+  enum class Strength : uint8_t { Number, Scalar, Total, Tensor };
 
   /// An argument that the caller left out.
   Value() = default;
@@ -122,6 +126,13 @@ Value tensor_index();
 Value mix(Value state, Value integer);
 /// uint32 noise from a seed, the tensor's index and the element's index.
 Value random_bits(Value seed);
+/// The element's logical index along an axis, as int64. A negative axis counts from the last.
+Value index(int axis);
+/// A float32 in [0, 1), from an integer seed and the element's logical index.
+Value uniform(Value seed);
+
+/// `x`, but no gradient passes through it.
+Value detach(Value x);
 
 /// Whether a reduction spans the whole list or one tensor.
 enum class Over : uint8_t { All, Tensor };
@@ -131,8 +142,53 @@ Value sum(Value x, Over over = Over::All);
 /// The largest element, for floats in `accumulator()`: NaN if any is NaN. Of no elements it is the
 /// type's lowest value, or zero for `amax(abs(x))` of floats.
 Value amax(Value x, Over over = Over::All);
+Value amin(Value x, Over over = Over::All);
+/// The sum, over the count. Integers give a float.
+Value mean(Value x, Over over = Over::All);
 /// float64 if any tensor of the call is float64, and otherwise float32.
 DType accumulator();
+
+/// The elements of a tensor that a reduction takes together.
+class Group {
+ public:
+  /// Whole axes. A negative one counts from the last.
+  static constexpr Group axis(int axis) { return Group({axis}, 1, 0, 0); }
+  static Group axes(std::span<const int> axes);
+  static Group axes(std::initializer_list<int> axes) { return Group::axes(std::span(axes)); }
+  /// Runs along the last axis, or rectangles of the last two. The sides are powers of two, and the
+  /// last block along an axis may be short.
+  static Group block(int64_t width);
+  static Group block(int64_t height, int64_t width);
+
+  /// None for blocks.
+  std::span<const int> whole_axes() const { return std::span(axes_).first(count_); }
+  /// Zero for a side that was not given.
+  int64_t height() const { return height_; }
+  int64_t width() const { return width_; }
+
+  auto operator<=>(const Group&) const = default;
+
+ private:
+  using Axes = std::array<int, 32>;
+  constexpr Group(Axes axes, size_t count, int64_t height, int64_t width)
+      : axes_(axes), count_(count), height_(height), width_(width) {}
+
+  Axes axes_;
+  size_t count_;
+  int64_t height_;
+  int64_t width_;
+};
+
+inline constexpr Group kRow = Group::axis(-1);
+
+/// One value for each group. That of a row or a block may be used by its elements, and reduced
+/// again; that of other axes is a result only. Floats keep their dtype and add by a balanced tree.
+Value sum(Value x, const Group& group);
+Value mean(Value x, const Group& group);
+Value amax(Value x, const Group& group);
+Value amin(Value x, const Group& group);
+/// Says that a tensor parameter has one element for each block, and gives the block's.
+Value per_block(Value parameter, const Group& block);
 
 /// Writes to a parameter in place. A scalar parameter takes a value that does not vary by element:
 /// it is computed once per tensor before the elements, or after them if it uses a reduction.

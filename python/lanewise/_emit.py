@@ -23,7 +23,7 @@ class _Operand:
     """A sample tensor. Without a dtype it has the one that the user asks for."""
 
     dtype: str | None = None
-    shape: tuple[int, ...] = (1 << 16,)
+    shape: tuple[int, ...] = (64, 1024)
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ def builtins() -> dict[str, _Operation]:
             "growth_interval": 2000,
         },
     }
+    samples |= {name: {"x": x} for name in ("sum", "mean", "amax", "amin")}
     for name, function in FUNCTIONS.items():
         if not function._in_place:
             samples[name] = dict(_samples_of(function))

@@ -88,6 +88,11 @@ def is_fake(x: Any) -> bool:
     return type(x) is not torch.Tensor and bool(torch._subclasses.fake_tensor.is_fake(x))
 
 
+def zeros_in_memory(x: Any) -> Any:
+    """For a gradient that PyTorch knows to be zero, and so has given no memory."""
+    return sys.modules["torch"].zeros((), dtype=x.dtype, device=x.device).expand(x.shape)
+
+
 def has_tangent(x: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
 

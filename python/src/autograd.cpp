@@ -1,131 +1,131 @@
-// What lanewise._autograd builds on: recorded graphs, their derivatives, and the way there.
+// Which calls go to PyTorch, and by which way: plain tensors straight to node.cpp, and all the rest
+// through lanewise._autograd.calls.
 #include "autograd.h"
 
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
-#include "autodiff/slopes.h"
-#include "caller.h"
+#include "described.h"
+#include "formula.h"
+#include "launch.h"
 #include "module.h"
-#include "trace/recording.h"
 
 namespace lanewise {
 namespace {
 
 using namespace nb::literals;
 
-std::vector<Value> to_values(nb::handle sequence) {
-  std::vector<Value> values;
-  for (const nb::handle item : sequence) values.push_back(to_value(item));
-  return values;
+bool is_number(PyObject* object) {
+  return object == Py_None || PyFloat_CheckExact(object) || PyLong_CheckExact(object) ||
+         PyBool_Check(object);
 }
 
-nb::list to_list(const std::vector<Value>& values) {
+bool needs_pytorch(nb::handle object) {
+  return !is_number(object.ptr()) && Caller::needs_pytorch(object);
+}
+
+/// Whether there are only numbers and ordinary tensors of one device, in ordinary autograd.
+bool is_plain(std::span<const nb::handle> arguments) {
+  std::optional<Device> common;
+  for (const nb::handle& argument : arguments) {
+    for (PyObject* const entry : entries_of(argument)) {
+      if (is_number(entry)) continue;
+      const std::optional<Device> device = Caller::plain_device(entry);
+      if (!device || (common && device != common)) return false;
+      common = device;
+    }
+  }
+  return Caller::is_in_reverse_mode_alone();
+}
+
+nb::list list_of(std::span<const nb::handle> objects) {
   nb::list list;
-  for (const Value& value : values) list.append(value.present() ? nb::cast(value) : nb::none());
+  for (const nb::handle object : objects) list.append(object);
   return list;
 }
 
-const char* kind_of(const Node& result) {
-  if ((result.depends & kOnReduction) == 0) return "elements";
-  return (result.depends & kOnTotal) != 0 ? "total" : "per_tensor";
-}
-
-void bind_argument_type(nb::module_& module) {
-  using Form = ArgumentType::Form;
-  nb::enum_<Form>(module, "Form")
-      .value("ABSENT", Form::Absent)
-      .value("CONSTANT", Form::Constant)
-      .value("NUMBER", Form::Number)
-      .value("SCALAR", Form::Scalar)
-      .value("ZERO_DIM", Form::ZeroDim)
-      .value("TENSOR", Form::Tensor);
-  nb::class_<ArgumentType>(module, "ArgumentType")
-      .def(
-          "__init__",
-          [](ArgumentType* self, Form form, nb::handle dtype, uint64_t constant) {
-            new (self) ArgumentType{form, to_dtype(dtype), false, constant};
-          },
-          "form"_a, "dtype"_a = "bool", "constant"_a = 0);
-}
-
-void bind_recording(nb::module_& module) {
-  nb::class_<Recording>(module, "Recording")
-      .def_prop_ro("results",
-                   [](const Recording& self) {
-                     nb::list all;
-                     for (const auto [node, dtype] : self.results) {
-                       all.append(nb::make_tuple(kind_of(self.graph[node]), name(dtype), node));
-                     }
-                     return all;
-                   })
-      .def_prop_ro("reductions",
-                   [](const Recording& self) {
-                     nb::list all;
-                     for (const Reduced& one : self.reductions) {
-                       all.append(nb::make_tuple(one.is_maximum, one.over == Over::Tensor));
-                     }
-                     return all;
-                   })
-      .def_prop_ro("written",
-                   [](const Recording& self) {
-                     std::vector<int> slots(self.effects.size());
-                     std::ranges::transform(self.effects, slots.begin(), &Effect::slot);
-                     return slots;
-                   })
-      .def_prop_ro("uses_position",
-                   [](const Recording& self) { return self.graph.contains(Op::IndexLow); })
-      .def_ro("may_skip", &Recording::may_skip)
-      .def("reads", &Recording::reads)
-      .def("assigns_from", &Recording::assigns_from)
-      .def("uses_bits_of", &Recording::uses_bits_of)
-      .def("fits",
-           [](const Recording& self, nb::handle given) { return self.fits(to_values(given)); })
-      .def("replay", [](const Recording& self, nb::handle arguments, nb::handle totals) {
-        const Recording::Replay made = self.replay(to_values(arguments), to_values(totals));
-        return nb::make_tuple(to_list(made.results), to_list(made.reduced), to_list(made.totals));
-      });
-}
+/// Binds a call, which checks it, and leaves it at that.
+class Checker : public Caller {
+ public:
+  Checker() : Caller(Gradients::Ignored) {}
+  void run(Plan& /*plan*/, Stream /*stream*/) override {}
+};
 
 }  // namespace
 
+std::vector<nb::object> run_in_any_mode(const Formula& formula,
+                                        std::span<const nb::handle> arguments) {
+  if (std::ranges::any_of(arguments, needs_pytorch)) {
+    return nb::cast<std::vector<nb::object>>(
+        call_python(autograd_module("calls").attr("apply"), formula, list_of(arguments)));
+  }
+  Caller caller(Caller::Gradients::Ignored);
+  const std::vector<Argument> lent = lend_arguments(caller, formula.kernel.definition(), arguments);
+  return caller.finish_each(formula.kernel(lent, {}, caller.options()));
+}
+
 std::optional<nb::object> turn_to_pytorch(nb::handle callable, const KernelCall& call) {
-  const auto needs_it = [](nb::handle object) {
-    PyObject* const raw = object.ptr();
-    if (raw == Py_None || PyFloat_CheckExact(raw) || PyLong_CheckExact(raw)) return false;
-    return Caller::needs_pytorch(object);
-  };
-  if (std::ranges::none_of(call.arguments, needs_it) && !needs_it(call.out) &&
-      !needs_it(call.skip_if)) {
+  if (std::ranges::none_of(call.arguments, needs_pytorch) && !needs_pytorch(call.out) &&
+      !needs_pytorch(call.skip_if)) {
     return {};
   }
-  static PyObject* in_python = nullptr;
-  if (in_python == nullptr) {
-    in_python =
-        nb::getattr(nb::module_::import_("lanewise._autograd.calls"), "call").release().ptr();
+  const Formula formula{nb::borrow(callable), call.kernel};
+  if (call.twin != nullptr) {
+    return call_python(autograd_module("in_place").attr("call"), formula,
+                       Formula{formula.owner, *call.twin}, list_of(call.arguments));
   }
-  nb::list arguments;
-  for (const nb::handle argument : call.arguments) arguments.append(argument);
-  return call_python(in_python, callable, nb::cast(&call.kernel, nb::rv_policy::reference),
-                     arguments, call.out, call.skip_if, call.in_place);
+  if (!call.out.is_none() || !call.skip_if.is_none() || !is_plain(call.arguments)) {
+    return call_python(autograd_module("calls").attr("call"), formula, list_of(call.arguments),
+                       call.out, call.skip_if);
+  }
+  const std::vector<nb::object> results = record(formula, call.arguments, Py_None, Py_None);
+  return results.size() > 1 ? nb::tuple(nb::cast(results))
+         : results.empty()  ? nb::none()
+                            : results[0];
 }
 
 void bind_autograd(nb::module_& module) {
-  bind_argument_type(module);
-  bind_recording(module);
-  module.def("gradients", [](nb::handle results, nb::handle seeds, nb::handle inputs) {
-    return to_list(gradients(to_values(results), to_values(seeds), to_values(inputs)));
-  });
+  using Objects = const std::vector<nb::handle>&;
+  nb::class_<Formula>(module, "Formula")
+      .def(
+          "__init__",
+          [](Formula* self, nb::handle kernel) {
+            new (self) Formula{nb::borrow(kernel), kernel_of(kernel)};
+          },
+          "kernel"_a)
+      .def_ro("owner", &Formula::owner)
+      .def_prop_ro("name", [](const Formula& self) { return self.kernel.definition().name; })
+      .def_prop_ro("parameters",
+                   [](const Formula& self) {
+                     std::vector<std::string> names = self.kernel.definition().tensors;
+                     std::ranges::copy(self.kernel.definition().scalars, std::back_inserter(names));
+                     return names;
+                   })
+      .def(
+          "check",
+          [](const Formula& self, Objects arguments) {
+            Checker caller;
+            self.kernel(lend_arguments(caller, self.kernel.definition(), arguments), {},
+                        caller.options());
+          },
+          "arguments"_a)
+      .def(
+          "launch",
+          [](const Formula& self, Objects arguments, nb::handle out, nb::handle skip_if) {
+            return launch(self.kernel, arguments, out, skip_if);
+          },
+          "arguments"_a, "out"_a.none(), "skip_if"_a.none())
+      .def(
+          "record",
+          [](const Formula& self, Objects arguments, nb::handle skip_if, nb::handle trace) {
+            return record(self, arguments, skip_if, trace);
+          },
+          "arguments"_a, "skip_if"_a.none(), "trace"_a.none());
   module.def("needs_pytorch", Caller::needs_pytorch, "argument"_a.none());
-  nb::class_<Kernel>(module, "Formula")
-      .def_prop_ro("tensors", [](const Kernel& self) { return self.definition().tensors; })
-      .def_prop_ro("scalars", [](const Kernel& self) { return self.definition().scalars; })
-      .def("trace", [](const Kernel& self, nb::handle arguments) {
-        return self.definition().body(to_values(arguments)).at(0);
-      });
+  bind_node(module);
+  bind_outline(module);
 }
 
 }  // namespace lanewise

@@ -16,8 +16,8 @@ struct KernelCall {
   /// These two may be None.
   nb::handle out;
   nb::handle skip_if;
-  /// Whether the kernel's result is to be written to its first argument, as by `relu_`.
-  bool in_place = false;
+  /// For a call such as `relu_`: the kernel that writes the result to its first argument instead.
+  const Kernel* twin = nullptr;
 };
 
 /// The call's result, if any of its objects needs PyTorch; otherwise the caller launches it.

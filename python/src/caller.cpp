@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "core/shape.h"
+#include "described.h"
 #include "emit.h"
 #include "mps.h"
 #include "naming.h"
@@ -37,6 +38,11 @@ nb::handle torch() {
 bool is_grad_enabled() {
   static const nb::handle function = nb::getattr(torch(), "is_grad_enabled").release();
   return function().is(Py_True);
+}
+
+bool has_requires_grad(nb::handle tensor) {
+  static const nb::handle attribute = PyUnicode_InternFromString("requires_grad");
+  return nb::getattr(tensor, attribute).is(Py_True);
 }
 
 bool is_in_forward_mode() {
@@ -85,6 +91,20 @@ nb::object torch_empty(const View& wanted, nb::handle model, const View& of_mode
 
 }  // namespace
 
+/// A gradient that PyTorch knows to be zero has no memory, so it can only be read.
+View Caller::zeros_for(nb::handle object) {
+  const auto holds_it = [&](const nb::object& argument) {
+    const auto is_it = [&](nb::handle entry) { return entry.is(object); };
+    return is_sequence(argument) ? std::any_of(argument.begin(), argument.end(), is_it)
+                                 : is_it(argument);
+  };
+  if (std::ranges::any_of(written_, holds_it)) throw ValueError("has no memory");
+  const nb::object zeros = call_python(interop().attr("zeros_in_memory"), object);
+  View view = other_view(lists_.emplace_front(List{this, zeros, nullptr, 0}).kept);
+  view.writable = false;
+  return view;
+}
+
 View Caller::other_view(nb::handle object) {
   if (object.is_none()) return {};
   View view;
@@ -93,6 +113,7 @@ View Caller::other_view(nb::handle object) {
     exchange_type_ = Py_TYPE(object.ptr());
     exchange_ = exchange;
     if (!reader_.read(reader_.impl_of(object.ptr()), view)) {
+      if (is_torch(object) && object.attr("_is_zerotensor")().is(Py_True)) return zeros_for(object);
       view = describe(*exchange, object);
       if (mps::is_metal(view.device)) {
         view = imported_.emplace_front(mps::borrow(*exchange, object)).view();
@@ -100,6 +121,8 @@ View Caller::other_view(nb::handle object) {
         reader_.learn(object, view);
       }
     }
+  } else if (nb::isinstance<Described>(object)) {
+    return nb::cast<const Described&>(object).view();
   } else {
     view = imported_.emplace_front(to_tensor(object)).view();
   }
@@ -122,10 +145,28 @@ inline View Caller::view(nb::handle object) {
 bool Caller::needs_gradient(nb::handle object) {
   const TorchReader::Impl* const impl = TorchReader::get().impl_of(object.ptr());
   if (impl != nullptr ? impl->autograd == nullptr : !is_torch(object)) return false;
-  static const nb::handle attribute = PyUnicode_InternFromString("requires_grad");
-  if (nb::getattr(object, attribute).is(Py_True) && is_grad_enabled()) return true;
+  if (has_requires_grad(object) && is_grad_enabled()) return true;
   // Forward mode ignores both of those.
   return is_in_forward_mode() && interop().attr("has_tangent")(object).is(Py_True);
+}
+
+bool Caller::requires_grad(nb::handle object) {
+  const TorchReader::Impl* const impl = TorchReader::get().impl_of(object.ptr());
+  return (impl != nullptr ? impl->autograd != nullptr : is_torch(object)) &&
+         has_requires_grad(object);
+}
+
+bool Caller::is_in_reverse_mode_alone() {
+  static const nb::handle transforms =
+      nb::getattr(torch().attr("_C"), "_are_functorch_transforms_active").release();
+  return is_grad_enabled() && !is_in_forward_mode() && transforms().is(Py_False);
+}
+
+std::optional<Device> Caller::plain_device(nb::handle object) {
+  const TorchReader& reader = TorchReader::get();
+  View view;
+  return reader.read(reader.impl_of(object.ptr()), view) ? std::optional(view.device)
+                                                         : std::nullopt;
 }
 
 bool Caller::needs_pytorch(nb::handle argument) {
@@ -235,6 +276,7 @@ void Caller::run(Plan& plan, Stream stream) {
 }
 
 nb::object Caller::wrap(const Tensor& tensor) const {
+  if (!tensor.view().present()) return nb::none();
   if (const nb::handle made = owner_of(tensor); made.is_valid()) return nb::borrow(made);
   nb::object own = nb::cast(tensor, nb::rv_policy::copy);
   if (!first_.is_valid() || nb::isinstance<Tensor>(first_)) return own;
@@ -248,6 +290,13 @@ nb::object Caller::wrap(const Results::Item& result) const {
   return list;
 }
 
+std::vector<nb::object> Caller::finish_each(const Results& results) {
+  finish();
+  std::vector<nb::object> each;
+  for (const Results::Item& result : results.items()) each.push_back(wrap(result));
+  return each;
+}
+
 nb::object Caller::finish(const Results& results) {
   static const nb::handle mark = nb::getattr(interop(), "mark_written").release();
   if (exchange_ != nullptr && !is_emitting()) {
@@ -259,7 +308,7 @@ nb::object Caller::finish(const Results& results) {
   if (out_.is_valid()) return nb::borrow(out_);
   if (results.size() <= 1) return results.size() == 0 ? nb::none() : wrap(results.only());
   nb::list all;
-  for (size_t k = 0; k < results.size(); ++k) all.append(wrap(results[k].only()));
+  for (const Results::Item& result : results.items()) all.append(wrap(result));
   return nb::tuple(all);
 }
 

@@ -38,6 +38,12 @@ class Caller : public Host {
   static bool needs_gradient(nb::handle object);
   /// That, or whether it is a stand-in with which PyTorch traces a program; of a list, any entry.
   static bool needs_pytorch(nb::handle argument);
+  /// The same without a look at the modes: whether it is a PyTorch tensor that requires grad.
+  static bool requires_grad(nb::handle object);
+  /// Whether autograd is on, with no forward mode and no transform of torch.func.
+  static bool is_in_reverse_mode_alone();
+  /// The device of an ordinary PyTorch tensor, of a kind that has been seen before.
+  static std::optional<Device> plain_device(nb::handle object);
   /// The current stream in the arguments' library, or else `otherwise`.
   Stream stream(Device device, Stream otherwise) const;
 
@@ -49,6 +55,8 @@ class Caller : public Host {
 
   /// Ends the call. Gives `out` if there was one; else the result, or a tuple of several.
   nb::object finish(const Results& results = Results());
+  /// The same for a call without `out`, as one object for each result.
+  std::vector<nb::object> finish_each(const Results& results);
   nb::object wrap(const Results::Item& result) const;
 
   /// Other threads run during a long launch, unless this is set.
@@ -64,6 +72,7 @@ class Caller : public Host {
 
   Tensors lend(nb::object kept, PyObject* const* items, size_t size, bool is_list);
   View view(nb::handle object);
+  View zeros_for(nb::handle object);
   View other_view(nb::handle object);
   nb::object wrap(const Tensor& tensor) const;
 

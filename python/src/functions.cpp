@@ -55,7 +55,7 @@ class PythonFunction : public Callable {
     for (size_t k = 0; const size_t place : variant.places()) operands.at(k++) = objects[place];
     const KernelCall call{variant.kernel(), std::span(operands).first(variant.places().size()),
                           in_place ? nb::handle(Py_None) : objects[operation.parameters.size()],
-                          Py_None, in_place};
+                          Py_None, in_place ? &variant.twin() : nullptr};
     if (traced_codes(operands[0]) != nullptr || is_traced(call.arguments)) {
       return trace(variant, call);
     }

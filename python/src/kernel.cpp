@@ -1,20 +1,15 @@
 // The call path of a kernel written in Python. lanewise.Kernel adds what happens only once.
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <map>
-#include <memory>
 #include <utility>
 
 #include "autograd.h"
 #include "callable.h"
-#include "caller.h"
 #include "core/text.h"
 #include "lanewise/step.h"
+#include "launch.h"
 #include "module.h"
-#include "operands.h"
-#include "trace/recording.h"
 #include "tracing.h"
 
 namespace lanewise {
@@ -31,13 +26,6 @@ struct RunningBody {
   RunningBody& operator=(const RunningBody&) = delete;
 };
 
-/// A body's TypeError, in the form that the planner looks for when it guesses an empty list's
-/// dtype.
-struct BodyTypeError : TypeError {
-  std::exception_ptr original = std::current_exception();
-  BodyTypeError() : TypeError("a kernel's body raised a TypeError") {}
-};
-
 /// Bools and None stay Python's own, so that the body can branch on them.
 nb::object for_body(Value value) {
   if (!value.present()) return nb::none();
@@ -46,30 +34,6 @@ nb::object for_body(Value value) {
   }
   return nb::cast(value);
 }
-
-/// Tells autograd of the parameters that the body assigns to.
-class KernelCaller : public Caller {
- public:
-  explicit KernelCaller(std::span<const nb::handle> arguments) : arguments_(arguments) {}
-
-  /// Scales that vary by channel come between a plan's tensors and its scalars.
-  void shift_scalars(size_t first_scalar, size_t shift) {
-    first_scalar_ = first_scalar;
-    shift_ = shift;
-  }
-
-  void run(Plan& plan, Stream stream) override {
-    for (size_t k = 0; k < arguments_.size(); ++k) {
-      if (plan.writes(k < first_scalar_ ? k : k + shift_)) mark_written(arguments_[k]);
-    }
-    Caller::run(plan, stream);
-  }
-
- private:
-  std::span<const nb::handle> arguments_;
-  size_t first_scalar_ = 0;
-  size_t shift_ = 0;
-};
 
 /// The body's parameters, and then out and skip_if.
 std::vector<Callable::Parameter> parameters_of(const std::vector<std::string>& tensors,
@@ -93,7 +57,7 @@ class PythonKernel : public Callable {
                const std::vector<std::string>& scalars, const nb::dict& defaults)
       : Callable(name, parameters_of(tensors, scalars, defaults), tensors.size(), "tensors",
                  "scalars"),
-        kernel_({name, tensors, scalars, [this](auto values) { return trace(values); }}),
+        kernel_({name, tensors, scalars, [this](auto values) { return run_body(values); }}),
         parameters_(tensors.size() + scalars.size()) {}
 
   nb::object call(nb::handle self, std::span<const nb::handle> objects) const override {
@@ -101,7 +65,7 @@ class PythonKernel : public Callable {
                           objects[parameters_ + 1]};
     if (!is_traced(call.arguments)) {
       if (std::optional<nb::object> result = turn_to_pytorch(self, call)) return *result;
-      return launch(call.arguments, call.out, call.skip_if);
+      return launch(kernel_, call.arguments, call.out, call.skip_if);
     }
     if (!call.out.is_none() || !call.skip_if.is_none()) {
       fail("takes no out= or skip_if= inside a kernel");
@@ -111,60 +75,18 @@ class PythonKernel : public Callable {
     return self.attr("_run_body")(values);
   }
 
-  /// A call on tensors that PyTorch does not see.
-  nb::object call_natively(const std::vector<nb::handle>& arguments, nb::handle out,
-                           nb::handle skip_if) const {
-    return launch(arguments, out, skip_if);
-  }
+  const Kernel& kernel() const { return kernel_; }
 
   /// The kernel as an optimizer's rule, which must not outlive it.
   Rule rule(size_t scalar_states) const {
     Definition definition = kernel_.definition();
     definition.body = [this](std::span<const Value> values) {
-      try {
-        return run_body(values);
-      } catch (const BodyTypeError& error) {
-        std::rethrow_exception(error.original);
-      }
+      return with_body_errors([&] { return run_body(values); });
     };
     return {Kernel(std::move(definition)), scalar_states};
   }
 
-  /// The graph of the first call with these types, which is traced now if there was none.
-  std::shared_ptr<Recording> recording(const std::vector<ArgumentType>& types,
-                                       nb::handle accumulator,
-                                       const std::vector<std::string>& labels) const {
-    const Recording::Key key(types, to_dtype(accumulator));
-    if (!recordings_.contains(key)) {
-      Trace own(kernel_.definition().name, types, key.accumulator,
-                [&](int slot) { return labels.at(slot); });
-      std::vector<Value> arguments;
-      while (arguments.size() < parameters_) {
-        arguments.push_back(own.argument(static_cast<int>(arguments.size())));
-      }
-      try {
-        trace(arguments);
-      } catch (const BodyTypeError& error) {
-        std::rethrow_exception(error.original);
-      }
-    }
-    return recordings_.at(key);
-  }
-
  private:
-  /// Keeps the graph: run again for a derivative, the body might read globals that have changed.
-  std::vector<Value> trace(std::span<const Value> arguments) const {
-    const Id skip = Trace::current().skip;
-    std::vector<Value> results = run_body(arguments);
-    for (int slot = 0; const Value& argument : arguments) {
-      if (argument.parameter() != slot++) return results;  // part of another kernel's graph
-    }
-    auto made = std::make_shared<Recording>(arguments, results);
-    made->may_skip = Trace::current().skip != skip;
-    recordings_.emplace(made->key, made);
-    return results;
-  }
-
   std::vector<Value> run_body(std::span<const Value> arguments) const {
     const RunningBody running;
     nb::list values;
@@ -189,67 +111,8 @@ class PythonKernel : public Callable {
     return results;
   }
 
-  Argument lend(Caller& caller, size_t slot, nb::handle object) const {
-    const auto is_number = [](nb::handle item) { return !item.is_none() && to_scalar(item); };
-    try {
-      if (slot >= kernel_.definition().tensors.size() && is_sequence(object)) {
-        for (const nb::handle item : object) {
-          if (is_number(item)) return caller.scalars(object);
-        }
-      }
-      return caller.argument(object);
-    } catch (const TypeError& error) {
-      fail("an entry of ", name_of(slot), " ", error.what());
-    } catch (const ValueError& error) {
-      fail<ValueError>(name_of(slot), ": ", error.what());
-    }
-  }
-
-  nb::object launch(std::span<const nb::handle> given, nb::handle out, nb::handle skip_if) const {
-    const Definition& definition = kernel_.definition();
-    std::vector<nb::object> objects;
-    objects.reserve(given.size());
-    for (const nb::handle object : given) objects.push_back(nb::borrow(object));
-    unwrap_host_scalars(objects);
-    KernelCaller caller(given);
-    std::vector<Operand> arguments;
-    arguments.reserve(objects.size());
-    for (const nb::handle object : objects) {
-      std::optional<Operand> quantized =
-          lend_quantized(caller, object, definition, arguments.size());
-      arguments.push_back(quantized ? std::move(*quantized)
-                                    : lend(caller, arguments.size(), object));
-    }
-    // A tuple has a place for each result, where None gets new tensors.
-    const bool several = PyTuple_Check(out.ptr()) && nb::len(out) > 0;
-    std::vector<Operand> places;
-    if (several) {
-      for (const nb::handle place : out) places.push_back(lend_place(caller, place, definition));
-    } else if (!out.is_none()) {
-      places.push_back(lend_place(caller, out, definition));
-    }
-    caller.shift_scalars(definition.tensors.size(), added_tensors(arguments, places));
-
-    Results results;
-    try {
-      results = run(kernel_, arguments, places, caller.options(nb::none(), skip_if));
-    } catch (const BodyTypeError& error) {
-      std::rethrow_exception(error.original);
-    }
-    if (out.is_none()) return caller.finish(results);
-    caller.finish();
-    if (results.size() == 0) return nb::borrow(out);
-    nb::list all;
-    for (size_t k = 0; k < places.size(); ++k) {
-      all.append(places[k].values.tensors() ? nb::object(out[k]) : caller.wrap(results[k].only()));
-    }
-    return nb::tuple(all);
-  }
-
   Kernel kernel_;
   size_t parameters_;
-  // The interpreter lock guards it.
-  mutable std::map<Recording::Key, std::shared_ptr<Recording>> recordings_;
 };
 
 }  // namespace
@@ -264,6 +127,14 @@ bool is_traced(std::span<const nb::handle> arguments) {
          (in_python_body() && std::ranges::all_of(arguments, is_number));
 }
 
+void refuse_outside_body(std::string_view function) {
+  if (!in_python_body()) throw TypeError(text(function, ": works only inside a @lanewise.kernel"));
+}
+
+const Kernel& kernel_of(nb::handle object) {
+  return nb::cast<const PythonKernel&>(object).kernel();
+}
+
 void refuse_out(std::string_view operation, nb::handle out) {
   if (!out.is_none()) throw TypeError(text(operation, ": takes no out= inside a kernel"));
 }
@@ -273,10 +144,7 @@ void bind_kernel(nb::module_& module) {
   nb::class_<PythonKernel, Callable>(module, "Kernel")
       .def(nb::init<const std::string&, Names, Names, const nb::dict&>(), "name"_a, "tensors"_a,
            "scalars"_a, "defaults"_a)
-      .def("_rule", &PythonKernel::rule, "scalar_states"_a, nb::keep_alive<0, 1>())
-      .def("_native", &PythonKernel::call_natively, "arguments"_a, "out"_a.none(),
-           "skip_if"_a.none())
-      .def("_recording", &PythonKernel::recording, "types"_a, "accumulator"_a, "labels"_a);
+      .def("_rule", &PythonKernel::rule, "scalar_states"_a, nb::keep_alive<0, 1>());
 }
 
 }  // namespace lanewise

@@ -76,6 +76,7 @@ NB_MODULE(_core, module) {
   bind_emit(module);
   bind_quantized(module);
   bind_functions(module);
+  bind_reductions(module);
   bind_scaling(module);
   bind_stepper(module);
   bind_verify(module);

@@ -15,6 +15,7 @@ void bind_bench(nanobind::module_& module);
 void bind_emit(nanobind::module_& module);
 void bind_quantized(nanobind::module_& module);
 void bind_functions(nanobind::module_& module);
+void bind_reductions(nanobind::module_& module);
 void bind_scaling(nanobind::module_& module);
 void bind_stepper(nanobind::module_& module);
 void bind_verify(nanobind::module_& module);

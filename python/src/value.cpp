@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "autodiff/slopes.h"
 #include "core/text.h"
 #include "dtype.h"
 #include "module.h"
@@ -103,7 +102,7 @@ template <class Returned, class... Parameters, class... Extras>
 void body_only(nb::module_& module, const char* name,
                const std::function<Returned(Parameters...)>& function, const Extras&... extras) {
   const auto call = [=](Parameters... arguments) {
-    if (!in_python_body()) throw TypeError(text(name, ": works only inside a @lanewise.kernel"));
+    refuse_outside_body(name);
     return function(arguments...);
   };
   module.def(name, call, extras...);
@@ -113,15 +112,6 @@ void bind_body_only(nb::module_& module) {
   const auto def = [&](const char* name, auto function, const auto&... extras) {
     body_only(module, name, std::function(function), extras...);
   };
-  const auto reduction = [](Value (*reduce)(Value, Over)) {
-    return [reduce](nb::handle x, bool per_tensor) {
-      return reduce(to_value(x), per_tensor ? Over::Tensor : Over::All);
-    };
-  };
-  def("sum", reduction(sum), "x"_a.none(), "per_tensor"_a = false,
-      "In a kernel: the sum over all elements, or over each tensor's, by one fixed tree.");
-  def("amax", reduction(amax), "x"_a.none(), "per_tensor"_a = false,
-      "In a kernel: the largest of all elements, or of each tensor's. NaN if any is NaN.");
   def(
       "assign",
       [](nb::handle parameter, nb::handle value) { assign(to_value(parameter), to_value(value)); },
@@ -144,6 +134,9 @@ void bind_body_only(nb::module_& module) {
   def(
       "detach", [](nb::handle x) { return detach(to_value(x)); }, "x"_a.none(),
       "In a kernel: x, but no gradient passes through it.");
+  def(
+      "uniform", [](nb::handle seed) { return uniform(to_value(seed)); }, "seed"_a.none(),
+      "In a kernel: a float in [0, 1), from a seed and the element's logical index.");
   def("element_index", element_index,
       "In a kernel: the element's index in the output's memory order, as uint64.");
   def("tensor_index", tensor_index, "In a kernel: the tensor's place in its list, as uint32.");

@@ -2,26 +2,11 @@
 
 #include <cmath>
 #include <numbers>
-#include <optional>
 
-#include "ir/convert.h"
-#include "ir/machine_type.h"
 #include "trace/trace.h"
 
 namespace lanewise {
 namespace {
-
-/// The imm of a multiplication by one that stops gradients. Back ends see a plain product.
-constexpr uint64_t kDetached = 1;
-
-/// A node's gradient, as it passes to each of its operands.
-using Shares = std::array<Value, 3>;
-
-Value value_of(Id node) {
-  Graph& graph = current_graph();
-  const DType type = compute_type(graph[node].type);
-  return {convert(graph, node, type), type, Value::Strength::Tensor};
-}
 
 /// sigmoid(x) and its slope, both from the small side, where neither cancels.
 struct Logistic {
@@ -112,6 +97,8 @@ Value through_cast(Value g, Value x, CastSpec spec) {
   return where(abs(x) > largest, 0, g);
 }
 
+}  // namespace
+
 Shares through(Id id, Value g) {
   const Trace& trace = Trace::current();
   const Node node = trace.graph[id];
@@ -136,85 +123,6 @@ Shares through(Id id, Value g) {
                           static_cast<Tie>(node.imm >> kTieShift));
     default: return {g};
   }
-}
-
-/// For each node that varies with a source, the float type of what it holds. That differs from the
-/// node's own type only where `where` chooses among narrow floats as words.
-std::vector<std::optional<DType>> held_floats(const Graph& graph, std::span<const Id> sources) {
-  std::vector<std::optional<DType>> held(graph.size());
-  for (const Id source : sources) {
-    if (is_float(graph[source].type)) held[source] = graph[source].type;
-  }
-  for (Id id = 0; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    if (is_reduction(node.op) || is_detached(node)) continue;
-    for (const Id in : node.in) {
-      if (in == kNone || !held[in]) continue;
-      const DType type = *held[in];
-      if (node.op == Op::Bitcast) {
-        if (is_narrow(type) && (node.type == type || node.type == DType::UInt32)) held[id] = type;
-      } else if (node.op == Op::Select) {
-        held[id] = type;
-      } else if (is_float(node.type) && is_float(graph[in].type)) {
-        held[id] = node.type;
-      }
-    }
-  }
-  return held;
-}
-
-}  // namespace
-
-Value detach(Value x) {
-  const Id node = x.node();
-  if (!is_float(x.dtype())) return x;
-  Graph& graph = current_graph();
-  const DType type = graph[node].type;
-  const Id one = convert(graph, Value(1.0).node(), type);
-  return Promoted(x).holding(graph.add({Op::Mul, type, {node, one, kNone}, kDetached}));
-}
-
-Value as_bits_of(Value x, Value bits) {
-  Trace::current().reinterpreted.emplace_back(x.node(), bits.node());
-  return bits;
-}
-
-bool is_detached(const Node& node) { return node.op == Op::Mul && node.imm == kDetached; }
-
-std::vector<bool> varying_with(const Graph& graph, std::span<const Id> sources) {
-  std::vector<bool> varies;
-  for (const std::optional<DType>& type : held_floats(graph, sources)) {
-    varies.push_back(type.has_value());
-  }
-  return varies;
-}
-
-std::vector<Value> gradients(std::span<const Value> results, std::span<const Value> seeds,
-                             std::span<const Value> inputs) {
-  const Graph& graph = current_graph();
-  std::vector<Id> sources;
-  for (const Value& input : inputs) sources.push_back(narrowest(graph, input.node()));
-  const std::vector<std::optional<DType>> held = held_floats(graph, sources);
-
-  // Gradients stay in the compute type, like the values between two steps of a chain.
-  std::vector<Value> sums(held.size());
-  const auto add = [&](Id id, Value share) {
-    if (id == kNone || !share.present()) return;
-    const std::optional<DType> type = held[id];
-    if (!type) return;
-    share = value_of(cast(share, compute_type(*type)).node());
-    sums[id] = sums[id].present() ? sums[id] + share : share;
-  };
-  for (size_t k = 0; k < results.size(); ++k) add(results[k].node(), seeds[k]);
-  for (Id id = static_cast<Id>(sums.size()) - 1; id >= 0; --id) {
-    if (!sums[id].present() || is_leaf(graph[id].op)) continue;
-    const Shares shares = through(id, sums[id]);
-    for (size_t k = 0; k < shares.size(); ++k) add(graph[id].in[k], shares[k]);
-  }
-  std::vector<Value> found;
-  found.reserve(sources.size());
-  for (const Id source : sources) found.push_back(sums[source]);
-  return found;
 }
 
 }  // namespace lanewise

@@ -137,7 +137,7 @@ Id add_function(Graph& graph, const Node& call, const Flaws& flaws) {
   Graph function;
   Node alone = call;
   for (size_t k = 0; k < call.in.size() && call.in[k] != kNone; ++k) {
-    alone.in[k] = function.leaf(Op::Argument, call.type, k, kOnCall);
+    alone.in[k] = function.leaf(Op::Argument, call.type, k);
   }
   const Id result = expand(function, alone);
   const std::vector<Context> contexts = contexts_in(function, result);

@@ -10,9 +10,6 @@
 
 namespace lanewise {
 
-/// Threads in a workgroup. It is also the size of a lookup table.
-inline constexpr int kThreads = 256;
-
 /// A device function of one or more values.
 struct Helper {
   std::string name;
@@ -32,6 +29,10 @@ struct Helper {
 ///     TABLE(i)  ITEMS  WORKGROUP  THREAD       the launch
 ///     EXACT  UNROLL  BARRIER()                no contraction; unroll a loop; a workgroup's barrier
 ///     SHARED(type, name, count)               a workgroup's array
+///     PREFETCH(address)                       a hint, which may be nothing
+///     FUNCTION                                opens the definition of a device function
+///     SHUFFLE(word, distance)                 only with a subgroup: thread `THREAD ^ distance`'s
+///     u32
 struct Dialect {
   std::string_view prelude;
   /// The kernel's opening, through its brace. `shared` declares the workgroup's arrays, and
@@ -42,6 +43,8 @@ struct Dialect {
   std::function<Helper(const Graph& graph, const Node& named)> native;
   /// What lowering is to correct.
   Flaws flaws{};
+  /// How many neighbouring threads can shuffle. No result depends on it.
+  int subgroup = 1;
 };
 
 struct Source {
@@ -49,7 +52,7 @@ struct Source {
   int64_t chunk;
   /// Whether the table travels in the kernel's arguments.
   bool inline_table;
-  /// A program without elements gives each thread a row.
+  /// A program without elements gives each thread an item.
   uint32_t chunks_per_workgroup;
 
   uint32_t workgroups(uint32_t chunks) const {

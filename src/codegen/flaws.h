@@ -48,11 +48,8 @@ Flaws probe(Runtime& device, bool has_float64);
 /// Such as "corrected in float32: inexact sqrt, subnormals flushed by fma".
 std::string describe(const Flaws& flaws);
 
-/// In a Select's imm: its first choice is seldom taken, and is worth a branch.
-inline constexpr uint64_t kSeldom = 1;
-
 /// The same graph for a flawed device. It needs correctly rounded Add and Mul, and a Div and Sqrt
-/// with 20 good bits; it uses no wider type. Reductions and casts are left as they are.
+/// with 20 good bits; it uses no wider type. Casts are left as they are.
 Graph correct(const Graph& graph, const Flaws& flaws);
 
 struct NeedsFloat64 : TypeError {

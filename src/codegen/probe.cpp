@@ -1,4 +1,4 @@
-// One kernel tries every float primitive. Each thread takes its operands from a row of the table.
+// One kernel tries every float primitive. Each thread takes its operands from an item of the table.
 #include <random>
 
 #include "codegen/flaws.h"
@@ -12,8 +12,8 @@
 namespace lanewise {
 namespace {
 
-constexpr uint32_t kRows = 4096;
-/// A row's columns: the address of its results, then the operands of each type.
+constexpr uint32_t kItems = 4096;
+/// An item's fields: the address of its results, then the operands of each type.
 constexpr int kOperands = 3;
 
 constexpr std::array<std::pair<Op, std::string_view>, 7> kNames{{{Op::Add, "add"},
@@ -37,14 +37,14 @@ void add_trials(Program& program, DType type, std::vector<Trial>& trials) {
   Graph& graph = program.graph;
   const auto word = [&](uint64_t bits) { return graph.constant(DType::UInt64, bits); };
   const auto add = [&](Op op, Id result) {
-    const Id address = graph.add(Op::Add, DType::UInt64, graph.leaf(Op::RowWord, DType::UInt64),
+    const Id address = graph.add(Op::Add, DType::UInt64, graph.leaf(Op::Field, DType::UInt64),
                                  word(trials.size() * sizeof(uint64_t)));
     const Id bits = graph.add(Op::Convert, DType::UInt64, to_word(graph, result));
     graph.add(Op::Write, DType::UInt64, address, bits, graph.constant(DType::Bool, 1));
     trials.push_back({op, type, result});
   };
   std::array<Id, kOperands> words{};
-  for (Id& id : words) id = graph.leaf(Op::RowWord, DType::UInt64, program.columns++);
+  for (Id& id : words) id = graph.leaf(Op::Field, DType::UInt64, program.fields++);
   const Id a = from_word(graph, words[0], type);
   const Id b = from_word(graph, words[1], type);
   const Id c = from_word(graph, words[2], type);
@@ -64,7 +64,7 @@ void add_trials(Program& program, DType type, std::vector<Trial>& trials) {
   }
   if (type != DType::Float64) return;
   add(Op::Convert, graph.add(Op::Convert, DType::Float32, a));
-  const Id narrow = from_word(graph, graph.leaf(Op::RowWord, DType::UInt64, 1), DType::Float32);
+  const Id narrow = from_word(graph, graph.leaf(Op::Field, DType::UInt64, 1), DType::Float32);
   add(Op::Convert, graph.add(Op::Convert, type, narrow));
 }
 
@@ -93,8 +93,8 @@ void judge_row(const Graph& graph, const uint64_t* row, const uint64_t* found,
     if (is_effect(node.op)) continue;
     const Known a = known(node.in[0]), b = known(node.in[1]), c = known(node.in[2]);
     const uint64_t bits = node.op == Op::Constant ? node.imm
-                          : node.op == Op::RowWord
-                              ? row[Program::column_word(static_cast<int>(node.imm))]
+                          : node.op == Op::Field
+                              ? row[Program::field_word(static_cast<int>(node.imm))]
                               : evaluate(node, graph[node.in[0]].type, a.bits, b.bits, c.bits);
     const bool is_subnormal = is_float(node.type) && code_of(node.type, bits) - 1 <
                                                          float_format(node.type).min_normal_code();
@@ -120,29 +120,29 @@ Flaws probe(Runtime& device, bool has_float64) {
   std::vector<DType> types{DType::Float32};
   if (has_float64) types.push_back(DType::Float64);
   Program program;
-  program.columns = 1;
+  program.fields = 1;
   std::vector<Trial> trials;
   for (const DType type : types) add_trials(program, type, trials);
 
-  std::vector<uint64_t> found(kRows * trials.size());
+  std::vector<uint64_t> found(kItems * trials.size());
   const size_t row_bytes = trials.size() * sizeof(uint64_t);
-  const std::shared_ptr<void> results = device.allocate(kRows * row_bytes);
-  std::vector<uint64_t> table(kRows * (1 + program.item_words()));
-  const auto row = [&](size_t i) { return &table[kRows + i * program.item_words()]; };
+  const std::shared_ptr<void> results = device.allocate(kItems * row_bytes);
+  std::vector<uint64_t> table(kItems * (1 + program.item_words()));
+  const auto row = [&](size_t i) { return &table[kItems + i * program.item_words()]; };
   std::mt19937_64 random;
-  for (size_t i = 0; i < kRows; ++i) {
+  for (size_t i = 0; i < kItems; ++i) {
     table[i] = i;
-    uint64_t* column = row(i) + Program::column_word(0);
+    uint64_t* column = row(i) + Program::field_word(0);
     *column++ = reinterpret_cast<uintptr_t>(results.get()) + i * row_bytes;
     for (const DType type : types) {
       for (int k = 0; k < kOperands; ++k) *column++ = random_operand(type, random);
     }
   }
   const std::shared_ptr<const Executable> kernel = device.compile(program);
-  const std::array launches{Launch{kernel.get(), table, kRows, kRows}};
+  const std::array launches{Launch{kernel.get(), table, kItems, kItems}};
   device.submit({}, {launches, 0, [](uint64_t /*scratch*/) {}});
-  device.download(found.data(), results.get(), kRows * row_bytes, {});
-  for (size_t i = 0; i < kRows; ++i) {
+  device.download(found.data(), results.get(), kItems * row_bytes, {});
+  for (size_t i = 0; i < kItems; ++i) {
     judge_row(program.graph, row(i), &found[i * trials.size()], trials);
   }
 

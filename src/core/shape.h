@@ -25,6 +25,9 @@ inline View element(const Tensor& vector, size_t index) {
   return view;
 }
 
+/// How many pieces of a size it takes to cover `count`.
+constexpr int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
 /// No count of elements or bytes passes this, so sums of a few never overflow.
 inline constexpr int64_t kMaxExtent = int64_t{1} << 56;
 

@@ -5,7 +5,7 @@
 
 #include "core/lock.h"
 #include "lanewise/quantized.h"
-#include "schedule/stages.h"
+#include "schedule/kernel_cache.h"
 
 namespace lanewise {
 namespace {
@@ -61,16 +61,8 @@ std::vector<Value> run_variant(const Definition& kernel, const Pattern& pattern,
                                std::span<const Value> values) {
   const Slots slots(kernel, pattern);
   const size_t parameters = skip_slot(kernel);
-  const Trace& trace = Trace::current();
-  // The dtype of an operand's codes, which the tensor in `slot` must have if there is one.
-  const auto code_type = [&](size_t operand, size_t slot) {
-    const auto dtype = static_cast<DType>(trace.types[slots.operands[operand].dtype].constant);
-    const ArgumentType& given = trace.types[slot];
-    if (given.form != ArgumentType::Form::Absent && given.dtype != dtype) {
-      fail<TypeError>(trace.label(static_cast<int>(slot)), " has dtype ", given.dtype,
-                      ", but its codes must be ", dtype);
-    }
-    return dtype;
+  const auto code_type = [&](size_t operand) {
+    return static_cast<DType>(*values[slots.operands[operand].dtype].constant());
   };
 
   std::vector<Value> arguments;
@@ -78,7 +70,8 @@ std::vector<Value> run_variant(const Definition& kernel, const Pattern& pattern,
     const Slots::Of& at = slots.operands[k];
     arguments.push_back(values[at.value]);
     if (pattern[k] == kPlain) continue;
-    code_type(k, at.value);
+    if (arguments[k].dtype() != code_type(k))
+      refuse_dtype(arguments[k], text("its codes must be ", code_type(k)));
     arguments[k] = dequantize(arguments[k], values[at.scale], values[at.scale + 1]);
   }
   std::vector<Value> results = kernel.body(arguments);
@@ -86,7 +79,7 @@ std::vector<Value> run_variant(const Definition& kernel, const Pattern& pattern,
     const size_t k = parameters + r;
     if (pattern[k] == kPlain) continue;
     const size_t scale = slots.operands[k].scale;
-    const DType dtype = code_type(k, slots.count + 1 + r);
+    const DType dtype = code_type(k);
     results[r] = quantize(results[r], values[scale], values[scale + 1], dtype);
   }
   return results;
@@ -129,6 +122,23 @@ Kernel variant_of(const Kernel& kernel, const Pattern& pattern) {
   return variants.emplace(pattern, define_variant(kernel.definition(), pattern)).first->second;
 }
 
+/// A body cannot see the places of its results, so their dtypes are checked here.
+void check_codes(const Definition& kernel, const Operand& place, const std::string& name) {
+  const Tensors& codes = place.values.tensors();
+  for (size_t i = 0; i < codes.size(); ++i) {
+    View view;
+    try {
+      view = codes[i];
+    } catch (const std::invalid_argument&) {
+      return;  // the plan reads it next, and names the fault
+    }
+    const DType wanted = place.quantizations[std::min(i, place.quantizations.size() - 1)].dtype();
+    if (!view.present() || view.dtype == wanted) continue;
+    throw TypeError(text(kernel.name, ": ", name, codes.is_list() ? text("[", i, "]") : "",
+                         " has dtype ", view.dtype, ", but its codes must be ", wanted));
+  }
+}
+
 Results run_quantized(const Kernel& kernel, std::span<const Operand> arguments,
                       std::span<const Operand> out, const Options& options) {
   const Definition& definition = kernel.definition();
@@ -154,6 +164,9 @@ Results run_quantized(const Kernel& kernel, std::span<const Operand> arguments,
     if (k < arguments.size()) passed[at.value] = operand.values;
     if (k >= arguments.size()) places.push_back(operand.values.tensors());
     if (!operand.is_quantized()) continue;
+    if (k >= arguments.size())
+      check_codes(definition, operand,
+                  out.size() == 1 ? "out" : text("out[", places.size() - 1, "]"));
     const auto each = [&](auto part) -> Argument {
       if (operand.quantizations.size() == 1) return part(operand.quantizations[0]);
       std::vector<Scalar>& list = lists.emplace_front();

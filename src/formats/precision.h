@@ -1,18 +1,15 @@
 // The noise with which a step rounds its results.
 #pragma once
 
-#include "trace/trace.h"
+#include "lanewise/value.h"
 
 namespace lanewise {
 
 /// 32 bits for one element of one of a step's outputs. `offset` may be absent. The element's index
 /// comes last, so that it alone is hashed for each element.
 inline Value rounding_noise(Value seed, Value step, size_t output, Value offset) {
-  const auto half = [](Op op) {
-    return Value(current_graph().leaf(op, DType::UInt32), DType::UInt32, Value::Strength::Tensor);
-  };
-  Value high = half(Op::IndexHigh);
-  Value low = half(Op::IndexLow);
+  Value high = cast(element_index() >> 32, DType::UInt32);
+  Value low = cast(element_index(), DType::UInt32);
   if (offset.present()) {
     high = high + cast(offset >> 32, DType::UInt32);
     low = low + cast(offset, DType::UInt32);

@@ -8,38 +8,62 @@
 namespace lanewise {
 namespace {
 
-uint8_t dependencies(const Graph& graph, const Node& node) {
-  constexpr uint8_t kOnRow = kOnCall | kOnDevice | kOnTensor;
-  uint8_t inherited = 0;
-  for (const Id in : node.in) inherited |= in == kNone ? 0 : graph[in].depends;
+/// Fills in what a node inherits from its operands.
+void infer(const Graph& graph, Node& node) {
+  Scope inherited = Scope::constant();
+  node.depth = 0;
+  node.is_grouped = false;
+  for (const Id in : node.in) {
+    if (in == kNone) continue;
+    inherited = finer(inherited, graph[in].scope);
+    node.depth = std::max(node.depth, graph[in].depth);
+    node.is_grouped |= graph[in].is_grouped;
+  }
+  const bool is_group = node.scope.level == Level::Group;
   switch (node.op) {
-    case Op::Constant: return 0;
-    case Op::Argument: return node.depends;
+    case Op::Constant: node.scope = Scope::constant(); break;
     case Op::Position:
-    case Op::RowWord:
-    case Op::GroupWord: return kOnRow;
-    case Op::IndexHigh:
-    case Op::Chunk: return kOnRow | kOnChunk;
-    case Op::Load:
-    case Op::IndexLow:
-    case Op::Store:
-    case Op::Raise: return kOnRow | kOnElement;
-    case Op::Code: return kOnRow | kOnCode;
-    case Op::Lookup: return inherited & ~kOnCode;
+    case Op::Size:
+    case Op::Field:
+    case Op::HostWord: node.scope = Scope::item(); break;
+    case Op::Code: node.scope = {Level::Entry}; break;
+    case Op::Raise: node.scope = Scope::element(); break;
+    case Op::Index: node.is_grouped = true; break;
+    // An operand with one element for each row merely broadcasts.
+    case Op::Argument: node.is_grouped = is_group && node.scope.extents != Extents::row(); break;
+    case Op::Request:
     case Op::Sum:
-    case Op::Largest: return node.imm != 0 ? kOnRow | kOnSubtotal : kOnCall | kOnDevice | kOnTotal;
-    case Op::Write: return kOnRow | kOnTotal;
-    default: return inherited;
+    case Op::Largest:
+      node.depth += 1;
+      node.is_grouped = is_group;
+      break;
+    case Op::Store: break;
+    default:
+      if (!is_leaf(node.op)) node.scope = inherited;
   }
 }
 
 }  // namespace
 
+/// Of `uint64(high) << 32 | uint64(low)`, one half, still as a uint64; of anything else, kNone.
+Id Graph::half_of(Id joined, bool high) const {
+  const auto is_widened = [&](Id id) {
+    return nodes_[id].op == Op::Cast && nodes_[nodes_[id].in[0]].type == DType::UInt32;
+  };
+  const Node& both = nodes_[joined];
+  if (both.op != Op::Or || both.type != DType::UInt64) return kNone;
+  const Node& upper = nodes_[both.in[0]];
+  if (upper.op != Op::Shl || !is_constant(upper.in[1], 32)) return kNone;
+  if (!is_widened(upper.in[0]) || !is_widened(both.in[1])) return kNone;
+  return high ? upper.in[0] : both.in[1];
+}
+
 Id Graph::simplify(const Node& node) {
   const auto [a, b, c] = node.in;
   const auto bits = [&](Id id) { return id == kNone ? 0 : nodes_[id].imm; };
-  if (node.depends == 0 && is_named(node.op)) return expand(*this, node);
-  if (node.depends == 0 && !is_leaf(node.op) && node.op < Op::Lookup) {
+  const bool is_known = node.scope.level == Level::Constant;
+  if (is_known && is_named(node.op)) return expand(*this, node);
+  if (is_known && !is_leaf(node.op) && node.op < Op::Lookup) {
     return constant(node.type, evaluate(node, nodes_[a].type, bits(a), bits(b), bits(c)));
   }
   const bool exact = !is_float(node.type);  // x + 0 changes a float's -0
@@ -61,19 +85,26 @@ Id Graph::simplify(const Node& node) {
       if (exact && is_constant(a, 0)) return b;
       [[fallthrough]];
     case Op::Sub:
-    case Op::Shl:
-    case Op::Shr: return exact && is_constant(b, 0) ? a : kNone;
+    case Op::Shl: return exact && is_constant(b, 0) ? a : kNone;
+    // An element's index is two words, and a hash that takes it apart again should cost nothing.
+    case Op::Shr: return is_constant(b, 0) ? a : is_constant(b, 32) ? half_of(a, true) : kNone;
+    case Op::Cast: {
+      const bool wraps = node.type == DType::UInt32 && !cast_spec(*this, node).saturate;
+      const Id low = wraps ? half_of(a, false) : kNone;
+      return low == kNone ? kNone : nodes_[low].in[0];
+    }
     default: return kNone;
   }
 }
 
 Id Graph::add(Node node) {
-  node.depends = dependencies(*this, node);
+  infer(*this, node);
   if (const Id simpler = simplify(node); simpler != kNone) return simpler;
   if (size() == kMaxNodes) {
     throw ValueError(text("a kernel may have at most ", kMaxNodes, " primitive operations"));
   }
-  const auto [entry, is_new] = known_.try_emplace({node.op, node.type, node.in, node.imm}, size());
+  const auto [entry, is_new] =
+      known_.try_emplace({node.op, node.type, node.in, node.imm, node.scope}, size());
   if (is_new) nodes_.push_back(node);
   return entry->second;
 }

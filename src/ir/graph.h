@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+#include "ir/scope.h"
 #include "lanewise/dtype.h"
 #include "math/format.h"
 
@@ -20,16 +21,24 @@ namespace lanewise {
 // up, bitcast or cast.
 enum class Op : uint8_t {
   // Leaves.
-  Constant,   // imm: its bits
-  Argument,   // imm: the parameter; only before staging
-  Position,   // the tensor's place in its list; only before staging
-  Load,       // imm: the operand
-  RowWord,    // imm: the column of the table
-  GroupWord,  // imm: the word among those that a group of rows shares
-  IndexLow,   // the two halves of the element's index in its row
+  Constant,  // imm: its bits
+  IndexLow,  // the two halves of the element's index in memory order
   IndexHigh,
-  Chunk,  // the chunk's index in its row
-  Code,   // each of 0 to 255, while a lookup table is filled
+
+  // Leaves of a trace, which the schedule replaces.
+  Argument,  // imm: the slot
+  Position,  // the tensor's place in its list
+  Index,     // imm: the axis, or kLinear. The element's logical index
+  Size,      // imm: the axis
+  Each,      // no value: its scope says what a reduction takes one term from
+
+  // Leaves of a program.
+  Load,      // imm: the operand
+  Offset,    // imm: an operand without memory, whose strides compute an index
+  Field,     // imm: which of the item's fields in the table
+  HostWord,  // imm: which of the words that the host has computed
+  Chunk,     // the chunk's index in its item
+  Code,      // each of 0 to 255, while a lookup table is filled
 
   // Primitives. Integers wrap; a shift count is below the width; a divisor is neither 0 nor -1.
   Add,
@@ -62,9 +71,10 @@ enum class Op : uint8_t {
   Cast,  // (x, noise); imm: see cast_spec
   Call,  // imm: the Function
 
-  // Reductions. In a staged graph they cover one chunk.
-  Sum,
-  Largest,  // of unsigned integers
+  // Reductions, whose own scope is what they reduce to. In a trace the second operand is an Each.
+  Request,  // (x); imm: which of a recording's requests. It becomes the next two, given the shapes
+  Sum,      // (x); imm, over a whole list: its number among such reductions, in every signature
+  Largest,  // the same. In a program it takes unsigned integers
 
   // Effects.
   Skip,   // (condition): nothing else happens
@@ -75,22 +85,25 @@ enum class Op : uint8_t {
 
 constexpr bool is_leaf(Op op) { return op <= Op::Code; }
 constexpr bool is_named(Op op) { return op == Op::Cast || op == Op::Call; }
-constexpr bool is_reduction(Op op) { return op == Op::Sum || op == Op::Largest; }
+constexpr bool is_reduction(Op op) { return op >= Op::Request && op <= Op::Largest; }
 constexpr bool is_effect(Op op) { return op >= Op::Skip; }
 constexpr bool is_narrow(DType type) { return type != DType::Bool && size_of(type) < 4; }
 
-/// What a node depends on, which decides where and how often it is computed.
-enum Depends : uint8_t {
-  kOnCall = 1,       // anything but constants
-  kOnDevice = 2,     // something that the host cannot see
-  kOnTensor = 4,     // the place in the list
-  kOnChunk = 8,      // the place in the tensor, coarsely
-  kOnElement = 16,   // the place in the tensor
-  kOnCode = 32,      // the entry of a lookup table
-  kOnTotal = 64,     // a reduction; before staging, one over the whole list
-  kOnSubtotal = 128  // a reduction over one tensor
-};
-inline constexpr uint8_t kOnReduction = kOnTotal | kOnSubtotal;
+/// In an Index's imm: all axes together, in row-major order.
+inline constexpr uint64_t kLinear = 1 << 8;
+
+// Marks in an imm. Each keeps its node apart from the plain one, and changes no value.
+
+/// A Mul by one, through which no gradient passes.
+inline constexpr uint64_t kDetached = 1;
+/// A Select whose first choice is seldom taken, and is worth a branch.
+inline constexpr uint64_t kSeldom = 1;
+/// A Cast for which the verifier asks the device's bare instruction.
+inline constexpr uint64_t kUncorrected = 1 << 16;
+/// Which operand of a clamp gets the gradient where x equals a bound.
+enum class Tie : uint8_t { Both, X, Bound };
+/// A Call has its Tie above its function, so that a relu and a clamp of one value stay two.
+inline constexpr int kTieShift = 8;
 
 using Id = int;
 inline constexpr Id kNone = -1;
@@ -99,8 +112,14 @@ struct Node {
   Op op;
   DType type;
   std::array<Id, 3> in{kNone, kNone, kNone};
+  /// What Op says of it, and the marks above.
   uint64_t imm = 0;
-  uint8_t depends = 0;
+  /// Given for a leaf, a reduction and a Store. Graph::add works it out for the others.
+  Scope scope{};
+  /// The longest chain of reductions behind it, itself included.
+  int depth = 0;
+  /// Whether it needs the elements in logical order: it is made from a group's value or an Index.
+  bool is_grouped = false;
 };
 
 class Graph {
@@ -110,8 +129,8 @@ class Graph {
   /// Folds constants and drops what is exactly a no-op, so the result may be an existing node.
   Id add(Node node);
   Id add(Op op, DType type, Id a, Id b = kNone, Id c = kNone) { return add({op, type, {a, b, c}}); }
-  Id leaf(Op op, DType type, uint64_t imm = 0, uint8_t depends = 0) {
-    return add({op, type, {kNone, kNone, kNone}, imm, depends});
+  Id leaf(Op op, DType type, uint64_t imm = 0, Scope scope = {}) {
+    return add({op, type, {kNone, kNone, kNone}, imm, scope});
   }
   Id constant(DType type, uint64_t bits) { return leaf(Op::Constant, type, bits); }
 
@@ -129,9 +148,10 @@ class Graph {
 
  private:
   Id simplify(const Node& node);
+  Id half_of(Id joined, bool high) const;
 
   std::vector<Node> nodes_;
-  std::map<std::tuple<Op, DType, std::array<Id, 3>, uint64_t>, Id> known_;
+  std::map<std::tuple<Op, DType, std::array<Id, 3>, uint64_t, Scope>, Id> known_;
 };
 
 /// Visits in order the nodes that the roots need, each with its operands replaced by what `emit`
@@ -157,6 +177,9 @@ uint64_t evaluate(const Node& node, DType from, uint64_t a, uint64_t b, uint64_t
 
 /// One line, such as "v3: float32 = add v1 v2".
 std::string describe(const Graph& graph, Id id);
+
+/// Every node that the roots need, a line each. Equal computations give equal text.
+std::string describe(const Graph& graph, std::span<const Id> roots);
 
 /// Adds the primitives that a named node stands for.
 Id expand(Graph& graph, const Node& named);

@@ -18,7 +18,7 @@ std::vector<Id> sole_byte_sources(const Graph& graph) {
     const Node& node = graph[id];
     if (node.op == Op::Load && size_of(node.type) == 1) {
       source[id] = id;
-    } else if ((is_leaf(node.op) && (node.depends & kOnElement) != 0) || node.op >= Op::Sum) {
+    } else if ((is_leaf(node.op) && node.scope.level == Level::Element) || node.op >= Op::Request) {
       source[id] = kSeveral;
     } else {
       for (const Id in : node.in) {
@@ -38,7 +38,7 @@ bool is_worth_a_table(const Graph& graph, Id id) {
   });
   int cost = 0;
   for (Id step = 0; step < probe.size(); ++step) {
-    cost += (probe[step].depends & kOnElement) != 0 && probe[step].op != Op::Bitcast ? 1 : 0;
+    cost += probe[step].scope.level == Level::Element && probe[step].op != Op::Bitcast ? 1 : 0;
   }
   return cost > kLookupCost;
 }

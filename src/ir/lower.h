@@ -10,9 +10,6 @@ namespace lanewise {
 /// Whether a back end runs a named node itself. It may only if the verifier shows the same bits.
 using Claims = std::function<bool(const Graph& graph, const Node& named)>;
 
-/// In a cast's imm: the verifier asks for the device's bare instruction.
-inline constexpr uint64_t kUncorrected = 1 << 16;
-
 /// Whether a cast is what C++ means by static_cast between machine types.
 bool is_plain(const CastSpec& spec);
 

@@ -1,4 +1,4 @@
-// What a back end compiles: a graph, and the way in which it walks a table of rows.
+// What a back end compiles: a graph, and the way in which it walks a table of items.
 #pragma once
 
 #include <cstdint>
@@ -8,66 +8,134 @@
 
 namespace lanewise {
 
-// The tree of a sum. Element i of a chunk is added to lane i % kSumLanes, in order; then
-// neighbouring lanes are added, then neighbouring pairs, and so on. The chunks' sums are added in
-// the same way, as one long chunk.
+/// The threads of a workgroup. It is also the size of a lookup table.
+inline constexpr int kWorkgroup = 256;
+
+// The tree of a sum over a tensor. Element i of a chunk is added to lane i % kSumLanes, in order;
+// then neighbouring lanes are added, then neighbouring pairs, and so on. The chunks' sums are added
+// in the same way, as one long chunk.
 inline constexpr int kSumLanes = 1024;
 inline constexpr int kSumChunk = 8192;
+/// In a flat program, the scope of what is computed once for each chunk.
+inline constexpr Scope kChunkScope = Scope::group({13});
 
-/// A tiled walk takes squares of this side from the first two dimensions.
-inline constexpr int kTileSide = 64;
+/// A run of up to 2^10 elements is short: any workgroup that holds a part of it can hold it all.
+inline constexpr int kShortRun = 10;
 
-/// How an operand's elements lie along the walk, in runs of Walk::vector elements.
+constexpr bool is_short_run(Extents group) {
+  return group.width <= kShortRun && group.height == 0 && group.outer == 0;
+}
+
+/// A walk in patches takes squares of this side from the first two dimensions.
+inline constexpr int kPatchSide = 64;
+
+/// A tensor that a program loads or stores.
+struct OperandFormat {
+  /// The width of an element. Zero for an operand that has only strides: see Op::Offset.
+  int bits;
+  /// It has one element for each group of this size.
+  Extents extents{};
+
+  int bytes() const { return bits / 8; }
+};
+
+/// How an operand's elements lie along the walk, in vectors of Walk::vector elements.
 enum class Access : uint8_t {
   Dense,       // element i is at offset i
-  Vector,      // a run is contiguous, and starts at a multiple of its length
-  Splat,       // a run is one element
+  Vector,      // a vector is contiguous, and starts at a multiple of its length
+  Repeated,    // as Vector, and the same for every row, as a weight is
+  Splat,       // a vector is one element
   Transposed,  // as Vector, but along the second dimension
   Gather,      // no pattern
 };
 
-/// What a program may assume of every row. Dimensions count from the innermost.
+/// How a grouped program cuts an item. It sees the item as planes of `height` rows of `width`
+/// elements. A *unit* is a rectangle within which all of the program's rows and blocks end: a row,
+/// a piece of one, or a square. A *task* is a band of rows that is one unit wide.
+struct Units {
+  /// Cut down to the size of the items, but a row stays Extents::kWhole.
+  Extents extents{};
+  /// The threads that share a unit. A workgroup has as many tasks as fit.
+  int threads = 1;
+  /// A thread holds this many vectors, of each of this many units.
+  int vectors = 1;
+  int rows = 1;
+  /// Whether that is the whole unit. If not, each pass loops over the pieces of it.
+  bool is_resident = true;
+  /// Whether every item's width is a multiple of Walk::vector.
+  bool has_whole_vectors = false;
+  /// The dimension that is the items' second last axis, if an operand has squares; else zero.
+  int square_dimension = 0;
+
+  auto operator<=>(const Units&) const = default;
+};
+
+/// What a program may assume of every item. Dimensions count from the innermost.
 struct Walk {
+  /// By operand.
   std::vector<Access> access;
   /// Zero if every operand is dense.
   int rank = 0;
+  /// The neighbouring elements that a thread takes together.
   int vector = 4;
-  bool tiled = false;
-  /// Some index or offset of a strided row needs more than 31 bits.
+  /// Some operand is transposed, so a chunk is a square of the first two dimensions.
+  bool in_patches = false;
+  /// Some index or offset of a strided item needs more than 31 bits.
   bool wide = false;
-  /// The table has one row.
+  /// The table has one item.
   bool single = false;
+  /// For a grouped program. Its first dimension is the last axis, and the others count the rows.
+  Units units{};
 
   auto operator<=>(const Walk&) const = default;
 };
 
 /// A table is a run of 64-bit words:
 ///
-///     for each row: the number of its first chunk
-///     for each row: its element count; the table index of its group's words; its columns;
-///                   a size and a divider for each dimension; each strided operand's strides
-///     for each group: its words
+///     for each item: the number of its first chunk
+///     for each item: its count; the table index of its host words; its fields; if grouped, a Cut;
+///                    a size and a divider for each dimension; each strided operand's strides
+///     for each set of host words: those words
 ///
-/// The operands' addresses are the first columns.
+/// A chunk is what one workgroup takes. The operands' addresses are the first fields.
 struct Program {
-  static constexpr int kCountWord = 0;
-  static constexpr int kGroupWord = 1;
+  enum class Kind : uint8_t {
+    Scalars,  // it has no elements, and only reads and writes scalars
+    Flat,     // it takes the elements in memory order; a reduction covers one chunk
+    Fold,     // as Flat, but an item is one chunk however long: the partial results of another
+    Grouped,  // it takes the elements in logical order, by Units; the item's count is its tasks
+  };
 
+  /// How a grouped program's item is cut into tasks. They count across, then down, then by plane.
+  enum class Cut : uint8_t {
+    Height,  // the rows of a plane
+    Planes,
+    Band,    // the rows of a task
+    Across,  // the tasks beside each other, and the divider for that
+    AcrossDivider,
+    Down,  // the bands of a plane, and the divider for that
+    DownDivider,
+    Words,
+  };
+
+  static constexpr int kCountWord = 0;
+  static constexpr int kHostWordsWord = 1;
+
+  Kind kind = Kind::Scalars;
   Graph graph;
-  /// Bytes an element.
-  std::vector<int> operands;
-  int columns = 0;
-  int group_words = 0;
-  /// Without elements, a program only reads and writes scalars.
-  bool has_elements = false;
-  /// Each row is one chunk, however long.
-  bool whole_rows = false;
+  std::vector<OperandFormat> operands;
+  int fields = 0;
+  int host_words = 0;
   Walk walk;
 
   bool has_reductions() const { return graph.contains(Op::Sum) || graph.contains(Op::Largest); }
 
-  static int column_word(int column) { return 2 + column; }
-  int size_word(int dimension) const { return column_word(columns) + 2 * dimension; }
+  // Where each word lies among those of an item.
+  static int field_word(int field) { return 2 + field; }
+  int cut_word(Cut which) const { return field_word(fields) + static_cast<int>(which); }
+  int size_word(int dimension) const {
+    return (kind == Kind::Grouped ? cut_word(Cut::Words) : field_word(fields)) + 2 * dimension;
+  }
   int divider_word(int dimension) const { return size_word(dimension) + 1; }
   int stride_word(int operand, int dimension) const {
     int word = size_word(walk.rank) + dimension;
@@ -81,11 +149,11 @@ struct Program {
 constexpr uint64_t divider_for(uint64_t size) {
   uint64_t shift = 0;
   while ((uint64_t{1} << shift) < size) ++shift;
-  if (shift > 31) return 0;
+  if (shift > 31 || size == 0) return 0;
   return shift << 32 | ((((uint64_t{1} << shift) - size) << 32) / size + 1);
 }
 
-/// When a node of a program is computed.
+/// When a node of a program that is not grouped is computed.
 enum class Section : uint8_t {
   Head,   // once for a chunk, before its elements
   Table,  // for each of 256 codes
@@ -94,9 +162,9 @@ enum class Section : uint8_t {
 };
 
 inline Section section_of(const Node& node) {
-  if (is_reduction(node.op) || (node.depends & kOnElement) != 0) return Section::Body;
-  if ((node.depends & kOnReduction) != 0) return Section::Tail;
-  return (node.depends & kOnCode) != 0 ? Section::Table : Section::Head;
+  if (is_reduction(node.op) || node.scope.level == Level::Element) return Section::Body;
+  if (node.depth > 0 || node.op == Op::Write) return Section::Tail;
+  return node.scope.level == Level::Entry ? Section::Table : Section::Head;
 }
 
 }  // namespace lanewise

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <limits>
 
-#include "autodiff/slopes.h"
 #include "core/enums.h"
 #include "ops/registry.h"
+#include "trace/trace.h"
 
 namespace lanewise {
 namespace {

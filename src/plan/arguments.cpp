@@ -49,18 +49,21 @@ bool Arguments::take_long_lists(std::span<const Argument> arguments) {
   return changed;
 }
 
-bool Arguments::take(const Definition& kernel, const Call& call) {
+bool Arguments::take(const Kernel::Cache& cache, const Call& call) {
+  const Definition& kernel = cache.definition;
   kernel_ = &kernel;
+  inputs_ = cache.inputs();
+  is_derived_ = cache.is_derived();
   first_result_ = first_result_slot(kernel);
   const int parameters = skip_slot(kernel);
   if (std::cmp_not_equal(call.arguments.size(), parameters)) {
     fail<TypeError>("takes ", parameters, " arguments, but got ", call.arguments.size());
   }
   const size_t slots = parameters + 1 + call.out.size();
-  bool changed = slots != given_.size() || !std::ranges::equal(call.groups, group_sizes_);
+  bool changed = slots != given_.size() || !std::ranges::equal(call.groups, set_sizes_);
   given_.resize(slots);
   is_omitted_result_.assign(slots, false);
-  group_sizes_.assign(call.groups.begin(), call.groups.end());
+  set_sizes_.assign(call.groups.begin(), call.groups.end());
 
   changed |= take_long_lists(call.arguments);
   int slot = 0;
@@ -96,22 +99,22 @@ std::string Arguments::name(int slot) const {
 
 std::string Arguments::entry_label(int slot, size_t index) const {
   const Spread spread = slot < given() ? given_[slot].spread() : Spread::One;
-  if (spread == Spread::Groups && !group_sizes_.empty()) {
+  if (spread == Spread::Sets && !set_sizes_.empty()) {
     return text(name(slot), " of group ", index);
   }
   return spread == Spread::One ? name(slot) : text(name(slot), "[", index, "]");
 }
 
-size_t Arguments::index_of(int slot, size_t row) const {
+size_t Arguments::index_of(int slot, size_t item) const {
   const Spread spread =
       slot < given() || std::cmp_less(slot, fresh_.size()) ? (*this)[slot].spread() : Spread::One;
-  return spread == Spread::One ? 0 : spread == Spread::Rows ? row : group_of(row);
+  return spread == Spread::One ? 0 : spread == Spread::Items ? item : set_of(item);
 }
 
 void Arguments::check_lengths() {
   int first_list = -1;
   for (int slot = 0; slot < given(); ++slot) {
-    if (given_[slot].spread() != Spread::Rows) continue;
+    if (given_[slot].spread() != Spread::Items) continue;
     if (first_list < 0) first_list = slot;
     if (given_[slot].size() != given_[first_list].size()) {
       fail<ValueError>(name(slot), " has ", given_[slot].size(), " tensors, but ", name(first_list),
@@ -119,25 +122,25 @@ void Arguments::check_lengths() {
     }
   }
   is_list_ = first_list >= 0;
-  rows_ = is_list_ ? given_[first_list].size() : 1;
+  items_ = is_list_ ? given_[first_list].size() : 1;
 
-  const bool grouped = !group_sizes_.empty();
-  const size_t in_groups = std::accumulate(group_sizes_.begin(), group_sizes_.end(), size_t{0});
-  if (grouped && in_groups != rows_) {
-    fail<ValueError>("the groups hold ", in_groups, " tensors, but the lists hold ", rows_);
+  const bool grouped = !set_sizes_.empty();
+  const size_t in_groups = std::accumulate(set_sizes_.begin(), set_sizes_.end(), size_t{0});
+  if (grouped && in_groups != items_) {
+    fail<ValueError>("the groups hold ", in_groups, " tensors, but the lists hold ", items_);
   }
-  row_groups_.clear();
-  for (size_t group = 0; group < group_sizes_.size(); ++group) {
-    row_groups_.insert(row_groups_.end(), group_sizes_[group], group);
+  item_sets_.clear();
+  for (size_t group = 0; group < set_sizes_.size(); ++group) {
+    item_sets_.insert(item_sets_.end(), set_sizes_[group], group);
   }
   for (int slot = 0; slot < given(); ++slot) {
-    if (given_[slot].spread() != Spread::Groups) continue;
-    const size_t wanted = grouped ? group_sizes_.size() : rows_;
+    if (given_[slot].spread() != Spread::Sets) continue;
+    const size_t wanted = grouped ? set_sizes_.size() : items_;
     if (given_[slot].size() != wanted) {
       fail<ValueError>(name(slot), " has ", given_[slot].size(), " numbers, but needs ", wanted,
                        grouped ? ", one for each group" : ", one for each tensor");
     }
-    for (size_t row = row_groups_.size(); row < rows_; ++row) row_groups_.push_back(row);
+    for (size_t item = item_sets_.size(); item < items_; ++item) item_sets_.push_back(item);
   }
 }
 
@@ -151,7 +154,7 @@ void Arguments::check_entries() {
       const View view = given_[slot][i].view;
       const auto who = [&] { return entry_label(slot, i); };
       if (!view.present()) {
-        if (slot < first_result_ || is_new(slot)) continue;
+        if (slot < first_result_ || is_new(slot) || is_derived_) continue;
         fail<TypeError>(who(), " is missing, but must be a tensor");
       }
       if (view.rank > kMaxRank) {
@@ -172,8 +175,7 @@ void Arguments::check_entries() {
         fail<ValueError>(who(), " is on ", view.device, ", but ",
                          entry_label(first_slot, first_index), " is on ", device_);
       }
-      const bool is_input = std::cmp_less(slot, kernel_->tensors.size());
-      if (is_input && view.dtype == DType::Float64) accumulator_ = DType::Float64;
+      if (slot < inputs_ && view.dtype == DType::Float64) accumulator_ = DType::Float64;
     }
   }
 }
@@ -183,39 +185,45 @@ void Arguments::check() {
   check_entries();
 }
 
-void Arguments::signature(size_t row, Signature& into) const {
+void Arguments::signature(size_t item, bool is_made_up, Signature& into) const {
   using Form = ArgumentType::Form;
   into.accumulator = accumulator_;
+  into.rank = 0;
+  into.is_list = is_derived_ && is_list_;
   into.types.assign(given(), {});
   bool has_dimensions = false;
   for (int slot = 0; slot < given(); ++slot) {
-    if (is_new(slot)) continue;
+    const bool is_added = slot >= inputs_ && std::cmp_less(slot, kernel_->tensors.size());
+    // A derived kernel's first added tensor is the layout, which it never reads.
+    if (is_new(slot) || (is_added && slot == inputs_)) continue;
     ArgumentType& type = into.types[slot];
-    const Form tensor_form = is_scalar(slot) ? Form::Scalar : Form::Tensor;
-    type.per_tensor = given_[slot].spread() != Spread::One;
-    if (rows_ == 0 && type.per_tensor) {
-      type = {tensor_form, DType::Float32, true};
+    const bool per_item = given_[slot].spread() != Spread::One;
+    if (is_made_up && per_item) {
+      type = {is_scalar(slot) ? Form::Scalar : Form::Tensor, DType::Float32, true};
       continue;
     }
-    const size_t index = index_of(slot, row);
+    const size_t index = index_of(slot, item);
     const auto [form, view] = given_[slot][index];
-    type.dtype = view.dtype;
     switch (form) {
-      case Scalar::Form::Absent: type = {}; break;
-      case Scalar::Form::Number: type.form = Form::Number; break;
+      case Scalar::Form::Absent: type.per_item = is_added && per_item; break;
+      case Scalar::Form::Number: type = {Form::Number, view.dtype, per_item}; break;
       case Scalar::Form::Constant:
         type = {Form::Constant, view.dtype, false, given_[slot].word(index)};
         break;
       case Scalar::Form::Tensor:
-        type.form = tensor_form == Form::Tensor && view.rank == 0 ? Form::ZeroDim : tensor_form;
-        type.per_tensor &= tensor_form == Form::Scalar;
-        has_dimensions |= type.form == Form::Tensor && slot < skip_slot(*kernel_);
+        // The incoming gradient of a total is a scalar, like the total.
+        if (is_scalar(slot) || (is_added && count_of(shape_of(view)) == 1)) {
+          type = {Form::Scalar, view.dtype, per_item};
+          break;
+        }
+        // Only a gradient has to know whether the items share a tensor.
+        type = {view.rank == 0 && slot < inputs_ ? Form::ZeroDim : Form::Tensor, view.dtype,
+                is_derived_ && per_item};
+        has_dimensions |= type.form == Form::Tensor && slot < inputs_;
     }
   }
-  for (int slot = 0; slot < given(); ++slot) {
-    Form& form = into.types[slot].form;
-    if (form == Form::ZeroDim && (!has_dimensions || slot > skip_slot(*kernel_)))
-      form = Form::Tensor;
+  for (ArgumentType& type : into.types) {
+    if (type.form == Form::ZeroDim && !has_dimensions) type.form = Form::Tensor;
   }
 }
 

@@ -6,14 +6,16 @@
 
 #include "core/text.h"
 #include "lanewise/plan.h"
-#include "schedule/stages.h"
+#include "schedule/kernel_cache.h"
 
 namespace lanewise {
 
-/// One argument: an entry for each row, for each group of rows, or one for all.
+/// One argument of a call.
 class alignas(64) Slot {  // threads fill neighbours
  public:
-  enum class Spread : uint8_t { One, Rows, Groups };
+  /// What it has an entry for. A set is a run of items that share their numbers, as an optimizer's
+  /// parameter group does; without Call::groups each item is a set.
+  enum class Spread : uint8_t { One, Items, Sets };
 
   struct Entry {
     Scalar::Form form;
@@ -54,18 +56,21 @@ class alignas(64) Slot {  // threads fill neighbours
   size_t cursor_ = 0;
 };
 
+/// All the slots of a call. Each place of its lists is an item; a call without lists has one.
 class Arguments {
  public:
   /// Says whether anything but addresses and numbers has changed.
-  bool take(const Definition& kernel, const Call& call);
+  bool take(const Kernel::Cache& kernel, const Call& call);
 
   /// Checks the lists' lengths, the devices and the scalars' sizes.
   void check();
 
   /// Only while a call is being bound.
   const Definition& kernel() const { return *kernel_; }
+  /// The leading tensors, which broadcast to an item's shape.
+  int inputs() const { return inputs_; }
   int first_result() const { return first_result_; }
-  size_t rows() const { return rows_; }
+  size_t items() const { return items_; }
   bool is_list() const { return is_list_; }
   Device device() const { return device_; }
 
@@ -75,16 +80,18 @@ class Arguments {
   bool is_new(int slot) const { return slot >= given() || is_omitted_result_[slot]; }
   Slot& fresh(int slot);
 
-  size_t group_of(size_t row) const { return row_groups_.empty() ? 0 : row_groups_[row]; }
-  size_t index_of(int slot, size_t row) const;
-  Slot::Entry entry(int slot, size_t row) const { return (*this)[slot][index_of(slot, row)]; }
+  size_t set_of(size_t item) const { return item_sets_.empty() ? 0 : item_sets_[item]; }
+  size_t index_of(int slot, size_t item) const;
+  Slot::Entry entry(int slot, size_t item) const { return (*this)[slot][index_of(slot, item)]; }
 
-  /// The row's dtypes and forms. A call of empty lists has one made-up row of float32.
-  void signature(size_t row, Signature& into) const;
+  /// The item's dtypes and forms, but nothing of its shape. A call without items makes one up,
+  /// whose lists are of float32.
+  void signature(size_t item, bool is_made_up, Signature& into) const;
 
-  /// "grads[3]", for an entry or for a row.
+  std::string name(int slot) const;
+  /// "grads[3]", for an entry or for a item.
   std::string entry_label(int slot, size_t index) const;
-  std::string label(int slot, size_t row) const { return entry_label(slot, index_of(slot, row)); }
+  std::string label(int slot, size_t item) const { return entry_label(slot, index_of(slot, item)); }
 
   template <class Error, class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
@@ -92,7 +99,6 @@ class Arguments {
   }
 
  private:
-  std::string name(int slot) const;
   bool is_scalar(int slot) const;
   bool take_slot(int slot, const Argument& argument);
   bool take_long_lists(std::span<const Argument> arguments);
@@ -100,13 +106,15 @@ class Arguments {
   void check_entries();
 
   const Definition* kernel_ = nullptr;
+  int inputs_ = 0;
+  bool is_derived_ = false;
   int first_result_ = 0;
   std::vector<Slot> given_;
   std::vector<Slot> fresh_;
   std::vector<bool> is_omitted_result_;
-  std::vector<size_t> group_sizes_;
-  std::vector<size_t> row_groups_;
-  size_t rows_ = 0;
+  std::vector<size_t> set_sizes_;
+  std::vector<size_t> item_sets_;
+  size_t items_ = 0;
   bool is_list_ = false;
   Device device_;
   DType accumulator_ = DType::Float32;

@@ -1,4 +1,4 @@
-// The rows of a call that share a signature, and the numbers that they need.
+// The items of a call that share a signature, and the numbers that they need.
 #pragma once
 
 #include <cstdint>
@@ -6,33 +6,29 @@
 #include <vector>
 
 #include "plan/arguments.h"
-#include "plan/layout.h"
-#include "schedule/stages.h"
 
 namespace lanewise {
 
 struct Batch {
-  struct Row {
-    size_t position;
-    /// Counted within the batch.
-    size_t group;
-    int64_t count;
-  };
-
+  /// Its signature without the shapes, and what the body does for that.
+  Signature types;
+  const Recording* recording;
   Signature signature;
-  std::shared_ptr<const Stages> stages;
-  std::vector<Row> rows{};
-  /// For each row that has elements.
-  std::vector<Layout> layouts{};
-  /// A row from each of the batch's groups.
-  std::vector<size_t> group_rows{};
-  /// Each group's words, one group after another.
-  std::vector<uint64_t> numbers{};
+  /// Its first item.
+  size_t position;
 
-  /// Checks a row's shapes, describes its new tensors, and lays it out.
-  void add_row(Arguments& arguments, size_t position);
+  std::shared_ptr<const Schedule> schedule{};
+  /// For each buffer of the schedule, its region of the scratch memory.
+  std::vector<int> regions{};
+  /// One item from each of the batch's sets, whose scalars stand for the set's.
+  std::vector<size_t> sets{};
+  /// Each set's host words, one set after another.
+  std::vector<uint64_t> host_words{};
 
-  /// Computes `numbers` from this call's scalars, and checks the kernel's requirements.
+  /// Gives the number, within the batch, of the set of its next item.
+  size_t add(const Arguments& arguments, size_t item);
+
+  /// Computes `host_words` from this call's scalars, and checks the kernel's requirements.
   void evaluate_numbers(const Arguments& arguments);
 };
 

@@ -1,9 +1,7 @@
 #include "lanewise/kernel.h"
 
-#include <atomic>
-
 #include "lanewise/plan.h"
-#include "schedule/stages.h"
+#include "plan/planner.h"
 
 namespace lanewise {
 namespace {
@@ -45,12 +43,11 @@ Results::operator Tensors() const {
 }
 
 Kernel::Kernel(Definition definition) {
-  static std::atomic<uint64_t> made = 0;
   if (skip_slot(definition) > kMaxParameters) {
     throw ValueError(text(definition.name, ": has ", skip_slot(definition),
                           " parameters, but the limit is ", kMaxParameters));
   }
-  cache_ = std::make_shared<Cache>(Cache{std::move(definition), ++made, {}});
+  cache_ = std::make_shared<Cache>(std::move(definition));
 }
 
 const Definition& Kernel::definition() const { return cache_->definition; }
@@ -65,10 +62,10 @@ Results Kernel::operator()(std::span<const Argument> arguments, std::span<const 
   Host plain;
   Host& host = options.host != nullptr ? *options.host : plain;
   std::vector<Results::Item> results;
-  const auto allocate = [&](size_t result, size_t /*index*/, const View& wanted) {
+  const auto allocate = [&](size_t result, size_t index, const View& wanted) {
     results.resize(result + 1);
-    results[result].tensors.push_back(host.allocate(wanted));
-    return results[result].tensors.back().data();
+    results[result].tensors.resize(index);
+    return results[result].tensors.emplace_back(host.allocate(wanted)).data();
   };
   KeptPlan plan(*this);
   plan->bind(*this, {arguments, out, options.skip_if, {}, allocate});
@@ -76,6 +73,7 @@ Results Kernel::operator()(std::span<const Argument> arguments, std::span<const 
   const auto is_given = [](const Tensors& place) { return static_cast<bool>(place); };
   if (out.empty() || !std::ranges::all_of(out, is_given)) results.resize(plan->results());
   for (size_t k = 0; k < results.size(); ++k) results[k].is_list = plan->is_list(k);
+  if (cache_->is_derived()) plan->state().complete_gradients(results);
   return Results(std::move(results));
 }
 

@@ -31,7 +31,7 @@ void MemoryCheck::plan(const Arguments& arguments, std::vector<Use> uses) {
     for (size_t i = 0; !arguments.is_new(slot) && i < arguments[slot].size(); ++i) {
       const View view = arguments[slot][i].view;
       const int bytes = size_of(view.dtype);
-      const Extent extent = view.present()
+      const Extent extent = view.present() && !uses_[slot].is_unused
                                 ? extent_of(shape_of(view), strides_of(view)).value_or(Extent{})
                                 : Extent{};
       // Weights that are mapped from a file can start at any byte.
@@ -66,19 +66,21 @@ void MemoryCheck::for_each_region(const Arguments& arguments, int slot, Visitor 
 
 bool MemoryCheck::is_in_place(const Arguments& arguments, const Region& written,
                               const Region& read) const {
-  if (uses_[read.slot].written) return false;
+  if (uses_[read.slot].written || uses_[written.slot].is_written_early) return false;
   if (uses_[written.slot].written_last) return true;
   const Slot& outputs = arguments[written.slot];
   const Slot& inputs = arguments[read.slot];
-  const bool same_row = arguments.rows() == 1 ||
-                        (inputs.spread() == Slot::Spread::Rows && written.index == read.index);
+  const bool same_item = arguments.items() == 1 ||
+                         (inputs.spread() == Slot::Spread::Items && written.index == read.index);
   const View out = outputs[written.index].view;
   const View in = inputs[read.index].view;
-  bool same = same_row && uses_[written.slot].by_element && uses_[read.slot].by_element &&
+  bool same = same_item && uses_[written.slot].by_element && uses_[read.slot].by_element &&
               outputs.word(written.index) == inputs.word(read.index) &&
               size_of(out.dtype) == size_of(in.dtype);
   for (int d = 0; same && d < out.rank; ++d) {
-    same = stride_along(out, out.rank, d) == stride_along(in, out.rank, d);
+    const int64_t stride = stride_along(out, out.rank, d);
+    same = stride == stride_along(in, out.rank, d) &&
+           (stride == 0 || out.shape[d] == in.shape[d - out.rank + in.rank]);
   }
   return same;
 }

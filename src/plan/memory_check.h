@@ -20,6 +20,10 @@ class MemoryCheck {
     /// Written after everything else has been read.
     bool written_last = false;
     bool by_element = false;
+    /// A later launch still reads tensors, so it cannot take the place of one.
+    bool is_written_early = false;
+    /// Only its shape matters, so it need have no memory.
+    bool is_unused = false;
   };
 
   /// Checks what does not depend on addresses. `uses` is by slot.

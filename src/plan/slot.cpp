@@ -57,7 +57,7 @@ void Slot::describe(const View& view) { take_entry(Scalar::Form::Tensor, view, 0
 
 bool Slot::take(const Argument& argument) {
   const Tensors& tensors = argument.tensors();
-  const Spread spread = !argument.is_list() ? Spread::One : tensors ? Spread::Rows : Spread::Groups;
+  const Spread spread = !argument.is_list() ? Spread::One : tensors ? Spread::Items : Spread::Sets;
   bool changed = spread != spread_ || argument.size() != size_;
   restart(spread);
   const auto take_tensor = [&](const View& view) {

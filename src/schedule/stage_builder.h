@@ -1,19 +1,14 @@
-// Builds one stage's graph from parts of a trace.
+// Builds one stage's program from parts of a trace.
 #pragma once
 
 #include <algorithm>
 #include <optional>
 #include <vector>
 
-#include "ir/convert.h"
-#include "ir/lower.h"
-#include "ir/machine_type.h"
-#include "schedule/stages.h"
+#include "schedule/schedule.h"
+#include "trace/trace.h"
 
 namespace lanewise {
-
-inline constexpr uint8_t kOnPlace = kOnElement | kOnChunk;
-inline constexpr int kCarriedSize = 8;
 
 template <class T>
 int find_or_add(std::vector<T>& list, const T& item) {
@@ -22,152 +17,122 @@ int find_or_add(std::vector<T>& list, const T& item) {
   return static_cast<int>(at);
 }
 
-/// What the stages of one trace hand to each other, as nodes of the trace.
-struct Handover {
-  Trace& trace;
-  std::vector<Result> results;
-  bool has_prologue = false;
-  std::vector<Id> words{};
-  std::vector<Id> carried{};
-  std::vector<Id> reductions{};
+/// Something that a stage must write.
+struct Sink {
+  enum class Kind : uint8_t {
+    Value,    // an effect: a parameter's new value, or a result
+    Flag,     // an effect that raises a flag
+    Terms,    // the terms of a reduction, for a later stage to fold
+    Reduced,  // a reduction's value, for a later stage that cannot compute it
+  };
+
+  Kind kind;
+  /// The effect's value, or the reduction.
+  Id node;
+  /// What one thing is written for.
+  Scope domain;
+  int round = 0;
+  /// Of an effect.
+  int slot = -1;
+  Id condition = kNone;
+
+  bool is_effect() const { return kind <= Kind::Flag; }
+  bool operator==(const Sink&) const = default;
 };
 
-/// Copies parts of a trace into one stage, and fetches what belongs to an earlier one.
-class StageBuilder {
+/// What the stages of one trace hand to each other. They are built from the last to the first, and
+/// each notes here what it needs from those before it.
+class Handover {
  public:
-  enum class Role : uint8_t { Prologue, Elements, Fold };
+  Handover(Trace& trace, Variant variant, bool has_prologue);
 
-  StageBuilder(Handover& handover, Role role, int first_result)
-      : handover_(handover),
-        traced_(handover.trace.graph),
-        role_(role),
-        first_result_(first_result) {}
+  /// How many reductions over the whole list must have ended before a node is known.
+  int round_of(Id node) const { return rounds_[node]; }
+  /// The round in which a reduction's terms are made.
+  int round_of_terms(Id reduction) const;
+  /// Where its terms would lie.
+  Buffer terms_of(Id reduction) const;
 
-  void write(const Effect& effect, Op op = Op::Write) {
-    const Id value = copy(effect.value);
-    const Id condition = copy(effect.condition);
-    graph_.add(op, graph_[value].type, address(effect.slot), value, condition);
-  }
+  /// The buffer that a Terms or a Reduced sink writes to.
+  int buffer_for(Sink::Kind kind, Id reduction);
+  /// The same, and an earlier stage is asked to fill it.
+  int request(Sink::Kind kind, Id reduction);
+  int carried_buffer();
 
-  void store(const Effect& effect) {
-    const Id value = copy(effect.value);
-    const DType type = graph_[value].type;
-    graph_.add(
-        {Op::Store, type, {value, kNone, kNone}, operand({Source::Slot, effect.slot}, type)});
-  }
+  Trace& trace;
+  const Variant variant;
+  /// If so, all arithmetic on the device's scalars is done there, and carried to the other stages.
+  const bool has_prologue;
 
-  void skip(Id condition) { graph_.add(Op::Skip, DType::Bool, copy(condition)); }
-
-  void write_carried() {
-    for (size_t k = 0; k < handover_.carried.size(); ++k) {
-      const Id word = to_word(graph_, copy(handover_.carried[k]));
-      write_always(carried_address(static_cast<int>(k)), word);
-    }
-  }
-
-  void write_partials() {
-    for (size_t k = 0; k < handover_.reductions.size(); ++k) {
-      const Node reduction = traced_[handover_.reductions[k]];
-      const Id partial = graph_.add(reduction.op, reduction.type, copy(reduction.in[0]));
-      const Id chunk =
-          graph_.add(Op::Convert, DType::UInt64, graph_.leaf(Op::Chunk, DType::UInt32));
-      const Id offset = graph_.add(Op::Mul, DType::UInt64, chunk, word(size_of(reduction.type)));
-      const Id first = column({Source::Partials, static_cast<int>(k)});
-      write_always(graph_.add(Op::Add, DType::UInt64, first, offset), partial);
-    }
-  }
-
-  std::optional<Stage> finish() {
-    if (graph_.effects().empty()) return {};
-    // The operands' addresses go first.
-    const uint64_t shift = operands_.size();
-    Stage stage;
-    rewrite(graph_, graph_.effects(), [&](Id, Node node) {
-      node.imm += node.op == Op::RowWord ? shift : 0;
-      return stage.program.graph.add(node);
-    });
-    stage.program.graph = tabulate(stage.program.graph);
-    stage.columns = operands_;
-    stage.columns.insert(stage.columns.end(), columns_.begin(), columns_.end());
-    stage.program.operands = operand_sizes_;
-    stage.program.columns = static_cast<int>(stage.columns.size());
-    stage.program.has_elements = role_ != Role::Prologue;
-    stage.program.whole_rows = role_ != Role::Elements;
-    return stage;
-  }
+  /// The sinks that no stage has taken yet.
+  std::vector<Sink> pending;
+  /// The nodes that the host computes, and those that the prologue does.
+  std::vector<Id> words;
+  std::vector<Id> carried;
+  std::vector<Buffer> buffers;
 
  private:
-  using Source = Column::Source;
+  std::vector<int> rounds_;
+  /// For each buffer, its reduction and what it holds of it.
+  std::vector<std::pair<Id, Sink::Kind>> owners_;
+};
 
+/// Copies what its sinks need into one program, and fetches what belongs to an earlier stage.
+class StageBuilder {
+ public:
+  /// `stage` has its kind, its round and its unit. A fold names one reduction whose terms it takes.
+  StageBuilder(Handover& handover, Stage stage, Id folded = kNone);
+
+  /// Whether this stage finishes a reduction itself.
+  bool computes(Id reduction) const;
+
+  void add(const Sink& sink);
+  /// For the prologue, after every other stage has been built.
+  void write_carried();
+
+  /// Nothing if there was nothing to write.
+  std::optional<Stage> finish();
+
+  /// The slots that it reads.
+  std::vector<int> reads;
+
+ private:
+  using Source = Field::Source;
+
+  Program::Kind kind() const { return stage_.program.kind; }
   Id word(uint64_t value) { return graph_.constant(DType::UInt64, value); }
-  Id column(Column source) {
-    return graph_.leaf(Op::RowWord, DType::UInt64, find_or_add(columns_, source));
-  }
-  uint64_t operand(Column source, DType type) {
-    const int index = find_or_add(operands_, source);
-    operand_sizes_.resize(operands_.size(), size_of(type));
-    return index;
-  }
-  void write_always(Id address, Id value) {
-    graph_.add(Op::Write, graph_[value].type, address, value, graph_.constant(DType::Bool, 1));
-  }
-  Id carried_address(int index) {
-    return graph_.add(Op::Add, DType::UInt64, column({Source::Carried}),
-                      word(static_cast<uint64_t>(index) * kCarriedSize));
-  }
-  Id from_host(Id id) {
-    const Id bits = graph_.leaf(Op::GroupWord, DType::UInt64, find_or_add(handover_.words, id));
-    return from_word(graph_, bits, traced_[id].type);
-  }
+  Id field(Field source);
+  uint64_t operand(Field source, int bits, Scope scope);
+  /// What a scope of the trace is in this program.
+  Scope local(Scope scope) const;
 
-  Id address(int slot) {
-    const bool per_row = slot < first_result_
-                             ? handover_.trace.types[slot].per_tensor
-                             : handover_.results[slot - first_result_].kind != Result::Kind::Total;
-    if (per_row) return column({Source::Slot, slot});
-    // The host takes a tensor's address as it takes a number.
-    constexpr uint64_t kAddressOf = uint64_t{1} << 32;
-    return from_host(traced_.leaf(Op::Argument, DType::UInt64, kAddressOf | slot, kOnCall));
-  }
+  Id load(Field source, DType type, Scope scope);
+  void store(Field target, Id value, Scope domain);
+  Id address_of(int slot, bool per_item);
+  void write(Id address, Id value);
+  void add_terms(Id reduction);
 
-  bool is_on_host(Id id) const { return (traced_[id].depends & (kOnCall | kOnDevice)) == kOnCall; }
-  bool is_carried(Id id) const {
-    return handover_.has_prologue && role_ != Role::Prologue &&
-           (traced_[id].depends & (kOnDevice | kOnPlace | kOnReduction)) == kOnDevice;
-  }
-
-  Id emit(Id id, const Node& node) {
-    if (is_on_host(id)) return from_host(id);
-    if (is_carried(id)) {
-      const Id place = carried_address(find_or_add(handover_.carried, id));
-      return from_word(graph_, graph_.add(Op::Read, word_type(node.type), place), node.type);
-    }
-    if (is_reduction(node.op)) {
-      const Column partials{Source::Partials, find_or_add(handover_.reductions, id)};
-      const Id partial = graph_.leaf(Op::Load, node.type, operand(partials, node.type));
-      return graph_.add(node.op, node.type, partial);
-    }
-    if (node.op == Op::Position) return from_word(graph_, column({Source::Position}), node.type);
-    if (node.op != Op::Argument) return graph_.add(node);
-    const int slot = static_cast<int>(node.imm);
-    if ((node.depends & kOnElement) == 0) return graph_.add(Op::Read, node.type, address(slot));
-    return graph_.leaf(Op::Load, node.type, operand({Source::Slot, slot}, node.type));
-  }
-
-  Id copy(Id root) {
-    return rewrite(
-        traced_, std::array{root}, [&](Id id, const Node& node) { return emit(id, node); },
-        [&](Id id) { return is_on_host(id) || is_carried(id) || is_reduction(traced_[id].op); })[0];
-  }
+  Id from_host(Id id);
+  Id carried_address(int index);
+  Id index_from(Source source, int axis = 0);
+  Id reduction(Id id, const Node& node);
+  Id leaf(const Node& node);
+  bool is_on_host(Id id) const;
+  bool is_carried(Id id) const;
+  Id copy(Id root);
 
   Handover& handover_;
   Graph& traced_;
-  Role role_;
-  int first_result_;
+  Stage stage_;
+  Id folded_;
   Graph graph_;
-  std::vector<Column> operands_;
-  std::vector<int> operand_sizes_;
-  std::vector<Column> columns_;
+  /// By node of the trace.
+  std::vector<Id> copies_;
+  std::vector<Field> operands_;
+  std::vector<Field> fields_;
 };
+
+/// Whether a unit holds the whole of each of these groups.
+bool holds(Extents unit, Extents group);
 
 }  // namespace lanewise

@@ -165,8 +165,8 @@ Value where(Value condition, Value a, Value b) {
   Promoted type = common_type(a, b);
   if (type.strength == Value::Strength::Number) {
     type = common_type(condition, type);
-  } else if (condition.strength() == Value::Strength::Tensor) {
-    type.strength = condition.strength();
+  } else if (condition.strength() >= Value::Strength::Total) {
+    type.strength = std::max(type.strength, condition.strength());
   }
   if (type.dtype == DType::Bool) return (condition & a) | (~condition & b);
 

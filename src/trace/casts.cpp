@@ -26,6 +26,13 @@ Value leaf(Op op, Strength strength) {
   return {current_graph().leaf(op, DType::UInt32), DType::UInt32, strength};
 }
 
+/// The index's low word comes last, so that it alone is hashed for each element.
+Value noise_at(Value seed, Value item, Value index) {
+  if (!is_integer(seed.dtype())) refuse_dtype(seed, "must be an integer");
+  const Value key = mix(mix(0, cast(seed, DType::UInt64)), cast(item, DType::UInt32));
+  return mix(mix(key, cast(index >> 32, DType::UInt32)), cast(index, DType::UInt32));
+}
+
 }  // namespace
 
 Value cast(Value x, DType dtype, std::optional<Rounding> rounding, bool saturate, Value noise) {
@@ -71,10 +78,13 @@ Value mix(Value state, Value integer) {
   return size_of(integer.dtype()) < 8 ? mixed : mix(mixed, cast(integer >> 32, DType::UInt32));
 }
 
-Value random_bits(Value seed) {
-  if (!is_integer(seed.dtype())) refuse_dtype(seed, "must be an integer");
-  const Value key = mix(mix(0, cast(seed, DType::UInt64)), tensor_index());
-  return mix(mix(key, leaf(Op::IndexHigh, Strength::Tensor)), leaf(Op::IndexLow, Strength::Tensor));
+Value random_bits(Value seed) { return noise_at(seed, tensor_index(), element_index()); }
+
+Value uniform(Value seed) {
+  const Value index = value_of(current_graph().leaf(Op::Index, DType::UInt64, kLinear));
+  const Value noise = noise_at(seed, 0U, index);
+  // Like a 0-d tensor it takes the dtype of what it meets, so a dropout keeps its input's.
+  return {(cast(noise >> 8, DType::Float32) * 0x1p-24).node(), DType::Float32, Strength::Scalar};
 }
 
 }  // namespace lanewise

@@ -1,119 +1,110 @@
 #include "trace/recording.h"
 
 #include <algorithm>
-#include <utility>
 
-#include "autodiff/slopes.h"
-#include "ir/convert.h"
+#include "trace/reductions.h"
 
 namespace lanewise {
 namespace {
 
-/// The node of a parameter that is no constant, if the body got one.
-std::vector<Id> nodes_of(const Graph& graph, int parameter) {
-  for (Id id = 0; id < graph.size(); ++id) {
-    if (graph[id].op == Op::Argument && std::cmp_equal(graph[id].imm, parameter)) return {id};
+/// A sum down a column is known only when every workgroup has ended, so only numbers may meet it.
+void refuse_use_of_columns(const Graph& graph, const Node& node) {
+  const auto column = std::ranges::find_if(
+      node.in, [&](Id in) { return in != kNone && graph[in].scope.is_column(); });
+  if (column == node.in.end()) return;
+  const auto fits = [&](Id in) {
+    return in == kNone || graph[in].scope.level <= Level::Host ||
+           graph[in].scope == graph[*column].scope;
+  };
+  if (node.op == Op::Request || !std::ranges::all_of(node.in, fits)) {
+    fail<ValueError>("a reduction over an axis other than the last is a result only, and can be ",
+                     "combined only with numbers; give it to a second kernel");
   }
-  return {};
-}
-
-/// Through reductions too.
-std::vector<bool> varying_with(const Recording& recording, int parameter) {
-  std::vector<Id> sources = nodes_of(recording.graph, parameter);
-  const std::vector<bool> varies = varying_with(recording.graph, sources);
-  for (const Reduced& reduction : recording.reductions) {
-    if (varies[reduction.elements]) sources.push_back(reduction.result);
-  }
-  return varying_with(recording.graph, sources);
 }
 
 }  // namespace
 
-Recording::Key::Key(std::span<const ArgumentType> types, DType accumulator)
-    : types(types.begin(), types.end()), accumulator(accumulator) {
-  for (ArgumentType& type : this->types) type.per_tensor = false;
-}
-
-Recording::Recording(std::span<const Value> arguments, std::span<const Value> returned)
-    : key(Trace::current().types.first(arguments.size()), Trace::current().accumulator),
-      graph(Trace::current().graph),
-      effects(Trace::current().effects),
-      reductions(Trace::current().reductions),
-      reinterpreted(Trace::current().reinterpreted) {
-  for (const Value& value : returned) {
-    results.push_back(
-        {value.node(), common_type({DType::Bool, Value::Strength::Tensor}, value).dtype});
+Signature Recording::key(const Definition& kernel, const Signature& signature, int first_scalar) {
+  Signature key{{}, signature.accumulator};
+  const size_t parameters = kernel.tensors.size() + kernel.scalars.size();
+  for (int parameter = 0; std::cmp_less(parameter, parameters); ++parameter) {
+    const ArgumentType& type =
+        signature.types[slot_of(parameter, kernel.tensors.size(), first_scalar)];
+    key.types.push_back({type.form, type.dtype, false, type.constant});
   }
+  return key;
 }
 
-bool Recording::fits(std::span<const Value> arguments) const {
-  std::vector<ArgumentType> types;
-  for (const Value& argument : arguments) {
-    if (argument.parameter() >= 0) {
-      types.push_back(Trace::current().types[argument.parameter()]);
-    } else if (argument.present()) {  // a bool, which reaches a body as a constant of its own
-      types.push_back({ArgumentType::Form::Constant, argument.dtype(), false,
-                       static_cast<uint64_t>(argument.constant().value_or(0))});
-    } else {
-      types.emplace_back();
+Recording::Recording(const Definition& kernel, const Signature& key, const Trace::Label& label)
+    : tensors(kernel.tensors.size()) {
+  Trace trace(kernel.name, key, label);
+  std::vector<Value> arguments;
+  for (int slot = 0; std::cmp_less(slot, key.types.size()); ++slot) {
+    arguments.push_back(trace.argument(slot));
+  }
+  for (const Value& value : kernel.body(arguments)) results.push_back({value.node(), value});
+  if (results.size() > kMaxParameters) {
+    fail<ValueError>("a kernel may have at most ", kMaxParameters, " results");
+  }
+  graph = std::move(trace.graph);
+  effects = std::move(trace.effects);
+  requirements = std::move(trace.requirements);
+  skip = trace.skip;
+  blocks = std::move(trace.blocks);
+  requests = std::move(trace.requests);
+  rank_needed = trace.rank_needed;
+  reinterpreted = std::move(trace.reinterpreted);
+}
+
+std::vector<Value> Recording::replay(int first_scalar, bool with_effects) const {
+  Trace& trace = Trace::current();
+  trace.blocks.insert(blocks.begin(), blocks.end());
+
+  std::vector<Id> roots;
+  for (const Result& result : results) roots.push_back(result.node);
+  if (with_effects) {
+    for (const Effect& each : effects) roots.insert(roots.end(), {each.value, each.condition});
+    for (const Requirement& each : requirements) {
+      roots.insert(roots.end(), {each.condition, each.subject});
+    }
+    if (skip != kNone) roots.push_back(skip);
+  }
+  std::vector<Id> copies(graph.size(), kNone);
+  rewrite(graph, roots, [&](Id id, Node node) {
+    refuse_use_of_columns(trace.graph, node);
+    if (node.op == Op::Index && node.imm != kLinear) {
+      node.imm = resolve_axis(static_cast<int32_t>(node.imm >> 32));
+    }
+    const auto parameter = static_cast<int>(node.imm);
+    return copies[id] = node.op == Op::Request    ? resolve(requests[node.imm], node.in[0])
+                        : node.op != Op::Argument ? trace.graph.add(node)
+                        : blocks.contains(parameter)
+                            ? trace.stored(parameter, blocks.at(parameter))
+                            : trace.stored(slot_of(parameter, tensors, first_scalar));
+  });
+
+  if (with_effects) {
+    // The caller's skip_if comes before all that the body does.
+    const Id running = trace.running();
+    for (const auto& [slot, value, condition, is_flag] : effects) {
+      const bool by_element = !trace.graph[copies[condition]].scope.is_scalar();
+      const Id holds = by_element
+                           ? copies[condition]
+                           : trace.graph.add(Op::And, DType::Bool, copies[condition], running);
+      trace.effects.push_back({slot, copies[value], holds, is_flag});
+    }
+    for (const auto& [condition, subject, parameter, need] : requirements) {
+      trace.requirements.push_back({copies[condition], copies[subject], parameter, need});
+    }
+    if (skip != kNone) {
+      trace.skip = trace.skip == kNone
+                       ? copies[skip]
+                       : trace.graph.add(Op::Or, DType::Bool, trace.skip, copies[skip]);
     }
   }
-  return Key(types, key.accumulator) == key;
-}
-
-bool Recording::reads(int parameter) const {
-  std::vector<Id> roots(results.size());
-  std::ranges::transform(results, roots.begin(), &Result::node);
-  const std::vector<bool> needed = graph.needed_by(roots);
-  return std::ranges::any_of(nodes_of(graph, parameter), [&](Id id) { return needed[id]; });
-}
-
-bool Recording::uses_bits_of(int parameter) const {
-  std::vector<Id> roots;
-  for (const Result& result : results) {
-    if (is_float(result.dtype)) roots.push_back(result.node);
-  }
-  const std::vector<bool> varies = varying_with(*this, parameter);
-  const std::vector<bool> needed = graph.needed_by(
-      roots, [&](Id id) { return graph[id].type == DType::Bool || is_detached(graph[id]); });
-  return std::ranges::any_of(reinterpreted, [&](std::pair<Id, Id> noted) {
-    return varies[noted.first] && needed[noted.second] && !varies[noted.second];
-  });
-}
-
-bool Recording::assigns_from(int target, int parameter) const {
-  const std::vector<bool> varies = varying_with(*this, parameter);
-  return std::ranges::any_of(
-      effects, [&](const Effect& effect) { return effect.slot == target && varies[effect.value]; });
-}
-
-Recording::Replay Recording::replay(std::span<const Value> arguments,
-                                    std::span<const Value> totals) const {
-  Trace& trace = Trace::current();
-  std::vector<Id> roots(results.size());
-  std::ranges::transform(results, roots.begin(), &Result::node);
-  for (const Reduced& reduction : reductions) roots.push_back(reduction.elements);
-  for (const Reduced& reduction : reductions) roots.push_back(reduction.result);
-
-  const auto place_of = [&](Id id) -> size_t {
-    return std::ranges::find(reductions, id, &Reduced::result) - reductions.begin();
-  };
-  const auto is_total = [&](Id id) { return place_of(id) < reductions.size(); };
-  const auto emit = [&](Id id, Node node) {
-    if (is_total(id)) return convert(trace.graph, totals[place_of(id)].node(), node.type);
-    // The trace has this leaf already, so it keeps its own dependencies.
-    if (node.op == Op::Argument) node.imm = arguments[node.imm].parameter();
-    return trace.graph.add(node);
-  };
-
-  Replay replayed;
-  for (const Id id : rewrite(graph, roots, emit, is_total)) {
-    std::vector<Value>& part = replayed.results.size() < results.size()      ? replayed.results
-                               : replayed.reduced.size() < reductions.size() ? replayed.reduced
-                                                                             : replayed.totals;
-    part.emplace_back(id, trace.graph[id].type, Value::Strength::Tensor);
-  }
-  return replayed;
+  std::vector<Value> values;
+  for (const Result& result : results) values.push_back(result.type.holding(copies[result.node]));
+  return values;
 }
 
 }  // namespace lanewise

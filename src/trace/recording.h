@@ -1,4 +1,4 @@
-// A body's graph, kept after its trace so that other kernels can be derived from it.
+// What a body did, kept so that it never runs again for the same dtypes.
 #pragma once
 
 #include <map>
@@ -6,56 +6,47 @@
 #include <utility>
 #include <vector>
 
+#include "lanewise/kernel.h"
 #include "trace/trace.h"
 
 namespace lanewise {
 
-struct Recording {
-  /// All that the graph depends on.
-  struct Key {
-    std::vector<ArgumentType> types;
-    DType accumulator;
+/// The slot of a kernel's parameter in a kernel derived from it, whose scalars start later.
+inline int slot_of(int parameter, size_t tensors, int first_scalar) {
+  return std::cmp_less(parameter, tensors) ? parameter
+                                           : parameter - static_cast<int>(tensors) + first_scalar;
+}
 
-    Key(std::span<const ArgumentType> types, DType accumulator);
-    auto operator<=>(const Key&) const = default;
-  };
+/// Every schedule of a kernel and every gradient of it replays this one graph. So they agree, even
+/// if the body reads a global that has changed since.
+struct Recording {
+  /// The part of a signature that a body can see: the forms and dtypes of its parameters.
+  static Signature key(const Definition& kernel, const Signature& signature, int first_scalar);
+
+  /// Runs the body.
+  Recording(const Definition& kernel, const Signature& key, const Trace::Label& label);
+
+  /// Adds the graph to the current trace, whose signature gives the groups their meaning, and
+  /// returns the results. The trace's scalars start at slot `first_scalar`, since a derived kernel
+  /// has more tensors.
+  std::vector<Value> replay(int first_scalar, bool with_effects) const;
 
   struct Result {
     Id node;
-    DType dtype;
+    Promoted type;
   };
 
-  /// Of the current trace, when its body has returned.
-  Recording(std::span<const Value> arguments, std::span<const Value> returned);
-
-  /// Whether these parameters of the current trace have the recorded types.
-  bool fits(std::span<const Value> arguments) const;
-
-  /// Whether a result needs a parameter's value.
-  bool reads(int parameter) const;
-  /// Whether a gradient would pass from what is assigned to `target` back to `parameter`.
-  bool assigns_from(int target, int parameter) const;
-  /// Whether a float result is made from the bits of a value that varies with `parameter`.
-  bool uses_bits_of(int parameter) const;
-
-  /// In their compute types.
-  struct Replay {
-    std::vector<Value> results;
-    /// What each reduction takes in, and what stands for its result.
-    std::vector<Value> reduced;
-    std::vector<Value> totals;
-  };
-  /// Adds the graph to the current trace, without its effects. `arguments` are parameters that
-  /// fit, and `totals` take the place of the reductions' results.
-  Replay replay(std::span<const Value> arguments, std::span<const Value> totals) const;
-
-  Key key;
-  Graph graph;
+  size_t tensors;
   std::vector<Result> results;
+  // These are the Trace's.
+  Graph graph;
   std::vector<Effect> effects;
-  std::vector<Reduced> reductions;
+  std::vector<Requirement> requirements;
+  Id skip = kNone;
+  std::map<int, Extents> blocks;
+  std::vector<Request> requests;
+  int rank_needed = 0;
   std::vector<std::pair<Id, Id>> reinterpreted;
-  bool may_skip = false;
 };
 
 }  // namespace lanewise

@@ -1,74 +1,224 @@
-// Value's sums and maxima.
+// Value's reductions. A body runs before any shape is known, so it only leaves requests.
+#include "trace/reductions.h"
+
 #include <algorithm>
+#include <bit>
 
 #include "core/enums.h"
 #include "ir/convert.h"
 #include "ir/machine_type.h"
-#include "trace/trace.h"
+#include "lanewise/tensor.h"
 
 namespace lanewise {
 namespace {
 
-Value reduce(Op op, Value x, Over over) {
-  check_enum(over, 2, Trace::current().kernel, ": over");
-  Graph& graph = current_graph();
-  if ((graph[x.node()].depends & kOnReduction) != 0) {
-    fail<ValueError>("a reduction cannot be reduced again in the same kernel");
+using Kind = Request::Kind;
+using Span = decltype(Request::over);
+using Strength = Value::Strength;
+
+constexpr int64_t kLargestSide = 1 << 30;
+
+int64_t checked_side(int64_t side) {
+  if (side < 1 || side > kLargestSide || !std::has_single_bit(static_cast<uint64_t>(side))) {
+    throw ValueError(
+        text("block has a side of ", side, ", but each must be a power of two, up to 2^30"));
   }
-  const Id node = graph.add({op, x.dtype(), {x.node(), kNone, kNone}, over == Over::Tensor});
-  return {node, x.dtype(), Value::Strength::Tensor};
+  return side;
 }
 
-Value accumulated(Value x) {
-  const bool is_wide = x.dtype() == DType::Float64 && x.strength() == Value::Strength::Tensor;
+Extents extents_of(const Group& block) {
+  const auto log2 = [](int64_t side) {
+    return static_cast<uint8_t>(side == 0 ? 0 : std::countr_zero(static_cast<uint64_t>(side)));
+  };
+  return {log2(block.width()), log2(block.height())};
+}
+
+void note_axis(int64_t axis) {
+  int& needed = Trace::current().rank_needed;
+  needed = std::max<int64_t>(needed, axis < 0 && axis > -kMaxRank ? -axis : kMaxRank);
+}
+
+void note_axes(const Group& group) {
+  for (const int axis : group.whole_axes()) note_axis(axis);
+  note_axis(group.height() != 0 ? -2 : -1);
+}
+
+/// The result has x's dtype.
+Value ask(Kind kind, Value x, const Span& over) {
+  Trace& trace = Trace::current();
+  const Group* const group = std::get_if<Group>(&over);
+  group != nullptr ? note_axes(*group)
+                   : check_enum(std::get<Over>(over), 2, trace.kernel, ": over");
+  // Equal requests are one node, but never totals: another signature may tell them apart.
+  const bool is_total = over == Span(Over::All);
+  const auto is_equal = [&](const Request& r) {
+    return !is_total && r.kind == kind && r.over == over;
+  };
+  const uint64_t number = std::ranges::find_if(trace.requests, is_equal) - trace.requests.begin();
+  if (number == trace.requests.size()) trace.requests.push_back({kind, over});
+
+  const Scope scope = group != nullptr ? Scope::group(Extents::row())
+                      : is_total       ? Scope::call()
+                                       : Scope::item();
+  const Id input = x.node();
+  const Id node =
+      trace.graph.add({Op::Request, trace.graph[input].type, {input, kNone, kNone}, number, scope});
+  return {node, x.dtype(), group != nullptr ? Strength::Tensor : Strength::Total};
+}
+
+/// `x` as the float in which it is reduced. A group's depends on nothing else in the call.
+Value as_float(Value x, const Span& over) {
+  if (std::holds_alternative<Group>(over))
+    return promote(x, {x.node(), DType::Bool, Strength::Tensor});
+  const bool is_wide = x.dtype() == DType::Float64 && x.strength() >= Strength::Total;
   return cast(x, is_wide ? DType::Float64 : accumulator());
 }
 
-// Maxima are taken over unsigned keys that sort as the values do: no order of visits, and no
-// device's idea of NaN or -0, can change the result.
-Value largest_float(Value x, Over over) {
-  const DType real = x.dtype();
-  const FloatFormat format = float_format(real);
-  const Value bits = bitcast(x, word_type(real));
-  const Graph& graph = current_graph();
-  if (graph[narrowest(graph, x.node())].op == Op::Abs) {
-    return bitcast(reduce(Op::Largest, bits, over), real);
-  }
-
-  // Subtracting -inf's key makes it zero, and wraps the negative NaNs to the top.
-  const uint64_t sign = format.sign_bit();
-  const uint64_t lowest = format.min_normal_code() - 1;
-  const Value keys = where(bits >= sign, ~bits, bits ^ sign) - lowest;
-  const Value key = reduce(Op::Largest, keys, over) + lowest;
-  return bitcast(where(key >= sign, key ^ sign, ~key), real);
+Value sum_over(Value x, const Span& over) {
+  const DType integer = is_unsigned(x.dtype()) ? DType::UInt64 : DType::Int64;
+  return ask(Kind::Sum, is_float(x.dtype()) ? as_float(x, over) : cast(x, integer), over);
 }
 
-Value largest_integer(Value x, Over over) {
+Value mean_over(Value x, const Span& over) {
+  const bool is_whole = std::holds_alternative<Over>(over);
+  if (!is_float(x.dtype())) x = cast(x, is_whole ? accumulator() : DType::Float32);
+  return ask(Kind::Mean, as_float(x, over), over);
+}
+
+Value largest_over(Value x, const Span& over) {
+  if (is_float(x.dtype())) return ask(Kind::Largest, as_float(x, over), over);
+  // Unsigned, with the lowest value at zero.
   const DType word = word_type(x.dtype());
   const Value lowest = cast(integer_range(x.dtype()).lowest, word);
-  return cast(reduce(Op::Largest, cast(x, word) - lowest, over) + lowest, x.dtype());
+  return cast(ask(Kind::Largest, cast(x, word) - lowest, over) + lowest, x.dtype());
 }
 
-Value noted(Value elements, Value result, bool is_maximum, Over over) {
-  std::vector<Reduced>& known = Trace::current().reductions;
-  if (std::ranges::count(known, result.node(), &Reduced::result) == 0) {
-    known.push_back({elements.node(), result.node(), is_maximum, over});
+Value smallest_over(Value x, const Span& over) {
+  return is_float(x.dtype()) ? -largest_over(-x, over) : ~largest_over(~x, over);
+}
+
+Scope scope_of(const Span& over, Scope from) {
+  const Group* const group = std::get_if<Group>(&over);
+  if (group == nullptr) return std::get<Over>(over) == Over::All ? Scope::call() : Scope::item();
+  if (group->whole_axes().empty()) {
+    resolve_axis(group->height() != 0 ? -2 : -1);
+    return Scope::group(extents_of(*group));
   }
-  return result;
+  uint32_t axes = 0;
+  for (const int axis : group->whole_axes()) {
+    const uint32_t bit = 1U << resolve_axis(axis);
+    if ((axes & bit) != 0) fail<ValueError>("a reduction names axis ", axis, " twice");
+    axes |= bit;
+  }
+  return Scope::group(from.extents.with_whole(axes));
 }
 
 }  // namespace
 
-Value sum(Value x, Over over) {
-  const DType integer = is_unsigned(x.dtype()) ? DType::UInt64 : DType::Int64;
-  x = is_float(x.dtype()) ? accumulated(x) : cast(x, integer);
-  return noted(x, reduce(Op::Sum, x, over), false, over);
+Group Group::axes(std::span<const int> axes) {
+  Axes all{};
+  if (axes.empty() || axes.size() > all.size()) {
+    throw ValueError(text("axis names ", axes.size(), " axes, but must name 1 to ", all.size()));
+  }
+  std::ranges::copy(axes, all.begin());
+  return {all, axes.size(), 0, 0};
 }
 
-Value amax(Value x, Over over) {
-  if (!is_float(x.dtype())) return noted(x, largest_integer(x, over), true, over);
-  x = accumulated(x);
-  return noted(x, largest_float(x, over), true, over);
+Group Group::block(int64_t width) { return {{}, 0, 0, checked_side(width)}; }
+
+Group Group::block(int64_t height, int64_t width) {
+  return {{}, 0, checked_side(height), checked_side(width)};
+}
+
+Value sum(Value x, Over over) { return sum_over(x, over); }
+Value mean(Value x, Over over) { return mean_over(x, over); }
+Value amax(Value x, Over over) { return largest_over(x, over); }
+Value amin(Value x, Over over) { return smallest_over(x, over); }
+Value sum(Value x, const Group& group) { return sum_over(x, group); }
+Value mean(Value x, const Group& group) { return mean_over(x, group); }
+Value amax(Value x, const Group& group) { return largest_over(x, group); }
+Value amin(Value x, const Group& group) { return smallest_over(x, group); }
+
+Value index(int axis) {
+  note_axis(axis);
+  // Until it is resolved the imm is the body's own axis, sign and all, above kLinear.
+  const uint64_t imm = static_cast<uint64_t>(static_cast<uint32_t>(axis)) << 32;
+  return value_of(current_graph().leaf(Op::Index, DType::Int64, imm));
+}
+
+Value per_block(Value parameter, const Group& block) {
+  Trace& trace = Trace::current();
+  parameter.node();
+  const int slot = parameter.parameter();
+  if (slot < 0 || trace.types[slot].form < ArgumentType::Form::ZeroDim) {
+    fail<TypeError>(
+        "per_block reads a tensor parameter of the kernel, but got ",
+        slot < 0 ? "a computed value" : trace.label(slot) + ", which is no such tensor");
+  }
+  if (!block.whole_axes().empty()) fail<ValueError>("per_block takes a block, but got an axis");
+  note_axes(block);
+  if (trace.blocks.try_emplace(slot, extents_of(block)).first->second != extents_of(block)) {
+    fail<ValueError>(trace.label(slot), " is read by blocks of two sizes");
+  }
+  return parameter;
+}
+
+Scope domain_of(const Node& node) {
+  const bool is_reduced = node.scope.is_scalar() ? node.depth > 0 : node.is_grouped;
+  return is_reduced ? node.scope : Scope::element();
+}
+
+int resolve_axis(int64_t axis) {
+  const Trace& trace = Trace::current();
+  const int rank = trace.signature.rank;
+  if (axis < -rank || axis >= rank) {
+    fail<ValueError>("there is no axis ", axis, ": ", trace.label(0), " has ", rank,
+                     " dimensions after broadcasting");
+  }
+  return static_cast<int>(axis < 0 ? -axis - 1 : rank - 1 - axis);
+}
+
+Id reduce(Op op, Id x, Scope from, Scope to) {
+  Trace& trace = Trace::current();
+  const Id each = trace.graph.leaf(Op::Each, DType::Bool, 0, from);
+  const uint64_t number = to.per_item ? 0 : trace.totals++;
+  return trace.graph.add({op, trace.graph[x].type, {x, each, kNone}, number, to});
+}
+
+Id count_terms(Scope from, Scope to, DType type) {
+  Graph& graph = current_graph();
+  const bool takes_whole_axes = from == Scope::element() && to.level == Level::Group &&
+                                to.extents == Extents().with_whole(to.extents.leading_axes() |
+                                                                   (to.extents.width != 0 ? 1 : 0));
+  if (!takes_whole_axes) {
+    const Id one =
+        convert(graph, graph.constant(DType::Int64, 1), to.is_local() ? type : DType::Int64);
+    return convert(graph, reduce(Op::Sum, one, from, to), type);
+  }
+  Id count = graph.constant(DType::Int64, 1);
+  for (int axis = 0; axis < kMaxRank; ++axis) {
+    if (to.extents.along(axis) == 0) continue;
+    count = graph.add(Op::Mul, DType::Int64, count, graph.leaf(Op::Size, DType::Int64, axis));
+  }
+  return convert(graph, count, type);
+}
+
+Id resolve(const Request& request, Id x) {
+  Graph& graph = current_graph();
+  const Scope from = domain_of(graph[x]);
+  const Scope to = scope_of(request.over, from);
+  // Whole rows of several squares would be a group that nothing else is.
+  const bool is_band =
+      to.is_local() && to.extents.width == Extents::kWhole && to.extents.height != 0;
+  if (!to.contains(from) || is_band || (from == to && to.is_scalar())) {
+    fail<ValueError>(
+        "a reduction's value can be reduced again only over groups that hold its own: ",
+        "runs in a row, rows in a tensor, or tensors in a list");
+  }
+  const Id reduced = reduce(request.kind == Kind::Largest ? Op::Largest : Op::Sum, x, from, to);
+  if (request.kind != Kind::Mean) return reduced;
+  const DType type = graph[x].type;
+  return graph.add(Op::Div, type, reduced, count_terms(from, to, type));
 }
 
 }  // namespace lanewise

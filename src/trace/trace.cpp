@@ -31,11 +31,10 @@ const ArgumentType& writable_parameter(Value parameter, std::string_view functio
 
 }  // namespace
 
-Trace::Trace(std::string kernel, std::span<const ArgumentType> types, DType accumulator,
-             Label label)
+Trace::Trace(std::string kernel, const Signature& signature, Label label)
     : kernel(std::move(kernel)),
-      types(types),
-      accumulator(accumulator),
+      signature(signature),
+      types(signature.types),
       label(std::move(label)),
       serial(++traces_begun),
       outer_(std::exchange(current_trace, this)) {}
@@ -47,21 +46,27 @@ Trace& Trace::current() {
   return *current_trace;
 }
 
-Value Trace::argument(int slot) {
+Id Trace::stored(int slot, Extents block) {
+  const ArgumentType& type = types[slot];
+  if (block == Extents() && (type.repeats & 1) != 0) block = Extents::row();
+  const Scope scope = type.form == Form::Number    ? Scope::host(type.per_item)
+                      : type.form >= Form::ZeroDim ? Scope::group(block)
+                      : type.per_item              ? Scope::item()
+                                                   : Scope::call();
+  return graph.leaf(Op::Argument, memory_type(type.dtype), slot, scope);
+}
+
+Value Trace::argument(int slot, Extents block) {
   using Strength = Value::Strength;
   const ArgumentType& type = types[slot];
   if (type.form == Form::Absent) return {kNone, DType::Float32, Strength::Number, slot};
   if (type.form == Form::Constant) {
     return {graph.constant(type.dtype, type.constant), type.dtype, Strength::Number, slot};
   }
-  uint8_t depends = kOnCall | (type.per_tensor ? kOnTensor : 0);
-  if (type.form >= Form::Scalar) depends |= kOnDevice;
-  if (type.form >= Form::ZeroDim) depends |= kOnTensor | kOnElement;
-  const Id stored = graph.leaf(Op::Argument, memory_type(type.dtype), slot, depends);
   const Strength strength = type.form == Form::Number   ? Strength::Number
                             : type.form == Form::Tensor ? Strength::Tensor
                                                         : Strength::Scalar;
-  return {from_memory(graph, stored, type.dtype), type.dtype, strength, slot};
+  return {from_memory(graph, stored(slot, block), type.dtype), type.dtype, strength, slot};
 }
 
 Id Trace::running() {
@@ -78,7 +83,7 @@ void Trace::store(int slot, Value value, DType dtype) {
       is_number ? operand(value, {dtype, Value::Strength::Tensor}) : before_rounding(value, dtype);
   // An earlier write to a scalar still stands in a call that is skipped between the two.
   std::erase_if(effects, [&](const Effect& earlier) {
-    const bool by_element = (graph[earlier.condition].depends & kOnElement) != 0;
+    const bool by_element = !graph[earlier.condition].scope.is_scalar();
     return earlier.slot == slot && (skip == kNone || by_element || earlier.condition == running());
   });
   for (Effect& earlier : effects) {
@@ -93,16 +98,7 @@ Value::Value(int node, DType dtype, Strength strength, int parameter)
       trace_(Trace::current().serial),
       parameter_(static_cast<int16_t>(parameter)),
       dtype_(dtype),
-      strength_(strength) {
-  if (!present()) return;
-  const uint8_t depends = current_graph()[node].depends;
-  const bool mixes_totals = (depends & kOnReduction) == kOnReduction;
-  if (mixes_totals || ((depends & kOnReduction) != 0 && (depends & (kOnElement | kOnChunk)) != 0)) {
-    fail<ValueError>(
-        "a reduction is known only after the pass that makes it; "
-        "give it to a second kernel as a scalar");
-  }
-}
+      strength_(strength) {}
 
 Value::Value(bool constant)
     : Value(current_graph().constant(DType::Bool, constant), DType::Bool, Strength::Number) {}
@@ -149,7 +145,27 @@ Value::operator bool() const {
   return truth.imm != 0;
 }
 
-DType accumulator() { return Trace::current().accumulator; }
+DType accumulator() { return Trace::current().signature.accumulator; }
+
+Value value_of(Id node) {
+  Graph& graph = current_graph();
+  const DType type = compute_type(graph[node].type);
+  return {convert(graph, node, type), type, Value::Strength::Tensor};
+}
+
+Value detach(Value x) {
+  const Id node = x.node();
+  if (!is_float(x.dtype())) return x;
+  Graph& graph = current_graph();
+  const DType type = graph[node].type;
+  const Id one = convert(graph, Value(1.0).node(), type);
+  return Promoted(x).holding(graph.add({Op::Mul, type, {node, one, kNone}, kDetached}));
+}
+
+Value as_bits_of(Value x, Value bits) {
+  Trace::current().reinterpreted.emplace_back(x.node(), bits.node());
+  return bits;
+}
 
 void assign(Value parameter, Value value) {
   const ArgumentType& type = writable_parameter(parameter, "assign");
@@ -170,7 +186,7 @@ void raise_if(Value condition, Value flag) {
   const Id holds = convert(graph, condition.node(), DType::Bool);
   const Id raised = graph.add(Op::And, DType::Bool, holds, trace.running());
   // Elements are skipped all together, so theirs needs no test.
-  const bool by_element = (graph[holds].depends & kOnElement) != 0;
+  const bool by_element = !graph[holds].scope.is_scalar();
   trace.effects.push_back({flag.parameter(), one, by_element ? holds : raised, true});
 }
 
@@ -179,13 +195,15 @@ void skip_if(Value condition) {
   Graph& graph = trace.graph;
   const Id holds = convert(graph, condition.node(), DType::Bool);
   if (graph.is_constant(holds, 0)) return;
-  if ((graph[holds].depends & (kOnElement | kOnChunk | kOnReduction)) != 0) {
+  const auto needs_elements = [&](Id id) {
+    return !graph[id].scope.is_scalar() || graph[id].depth > 0;
+  };
+  if (needs_elements(holds)) {
     fail<ValueError>("skip_if takes a scalar; to keep some elements as they are, use where");
   }
   const auto touches_elements = [&](const Effect& effect) {
-    const uint8_t depends = graph[effect.value].depends | graph[effect.condition].depends;
-    return trace.types[effect.slot].form != Form::Scalar ||
-           (depends & (kOnElement | kOnReduction)) != 0;
+    return trace.types[effect.slot].form != Form::Scalar || needs_elements(effect.value) ||
+           needs_elements(effect.condition);
   };
   if (std::any_of(trace.effects.begin(), trace.effects.end(), touches_elements)) {
     fail<ValueError>("skip_if must come before any element is written or reduced");
@@ -196,8 +214,8 @@ void skip_if(Value condition) {
 void require(Value condition, Value subject, std::string_view need) {
   Trace& trace = Trace::current();
   const Id holds = convert(trace.graph, condition.node(), DType::Bool);
-  const uint8_t depends = trace.graph[holds].depends | trace.graph[subject.node()].depends;
-  if ((depends & kOnDevice) != 0 || trace.graph.is_constant(holds, 1)) return;
+  const Scope scope = finer(trace.graph[holds].scope, trace.graph[subject.node()].scope);
+  if (scope.level > Level::Host || trace.graph.is_constant(holds, 1)) return;
   trace.requirements.push_back({holds, subject.node(), subject.parameter(), std::string(need)});
 }
 

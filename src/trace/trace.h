@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "core/text.h"
@@ -17,7 +18,7 @@
 
 namespace lanewise {
 
-/// All that a body may know of an argument. One trace serves every call with the same types.
+/// All that a kernel may know of an argument.
 struct ArgumentType {
   enum class Form : uint8_t {
     Absent,
@@ -30,10 +31,29 @@ struct ArgumentType {
 
   Form form = Form::Absent;
   DType dtype = DType::Bool;
-  bool per_tensor = false;
+  /// Whether it is a list, with an entry for each item.
+  bool per_item = false;
   uint64_t constant = 0;
+  /// For a kernel with groups or gradients: bit d is set if the tensor is broadcast along axis d,
+  /// counted from the last.
+  uint32_t repeats = 0;
+  /// For gradients: whether it has fewer dimensions than the item.
+  bool lacks_axes = false;
 
   auto operator<=>(const ArgumentType&) const = default;
+};
+
+/// All that a kernel may know of one item of a call. One schedule serves every item that has it.
+struct Signature {
+  /// By slot: the kernel's tensors, its scalars, skip_if, and then the places of `out`.
+  std::vector<ArgumentType> types;
+  DType accumulator = DType::Float32;
+  /// The item's dimensions, but no more than the kernel's axes can tell apart.
+  int rank = 0;
+  /// For gradients: whether the call has lists.
+  bool is_list = false;
+
+  auto operator<=>(const Signature&) const = default;
 };
 
 /// A value on its way to a parameter or a result.
@@ -44,6 +64,7 @@ struct Effect {
   bool is_flag = false;
 };
 
+/// A condition on numbers, which the host checks before each launch.
 struct Requirement {
   Id condition;
   Id subject;
@@ -51,18 +72,13 @@ struct Requirement {
   std::string need;
 };
 
-/// A sum or a maximum as the body asked for it.
-struct Reduced {
-  Id elements;
-  Id result;
-  bool is_maximum;
-  Over over;
-};
+/// A reduction as a body asks for it, before the shapes say which elements it takes.
+struct Request {
+  enum class Kind : uint8_t { Sum, Mean, Largest };
 
-/// Which operand of a clamp gets the gradient where x equals a bound.
-enum class Tie : uint8_t { Both, X, Bound };
-/// It lies in a call's imm above the function, so that a relu and a clamp of one value stay two.
-inline constexpr int kTieShift = 8;
+  Kind kind;
+  std::variant<Over, Group> over;
+};
 
 class Trace {
  public:
@@ -70,22 +86,29 @@ class Trace {
   using Label = std::function<std::string(int slot)>;
 
   /// Becomes this thread's trace until it is destroyed.
-  Trace(std::string kernel, std::span<const ArgumentType> types, DType accumulator, Label label);
+  Trace(std::string kernel, const Signature& signature, Label label);
   ~Trace();
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
 
   static Trace& current();
 
-  Value argument(int slot);
+  /// A parameter's node in memory. `block` is what one of its elements stands for.
+  Id stored(int slot, Extents block = {});
+  /// The same, as the body computes with it.
+  Value argument(int slot, Extents block = {});
   /// Records that `value` is stored in a slot of type `dtype`.
   void store(int slot, Value value, DType dtype);
+  /// Whether a slot is a parameter that is one element in memory.
+  bool is_scalar(int slot) const {
+    return std::cmp_less(slot, types.size()) && types[slot].form == ArgumentType::Form::Scalar;
+  }
   /// Holds unless `skip_if` has been met.
   Id running();
 
   const std::string kernel;
+  const Signature& signature;
   const std::span<const ArgumentType> types;
-  const DType accumulator;
   const Label label;
   const uint32_t serial;
 
@@ -94,8 +117,13 @@ class Trace {
   std::vector<Requirement> requirements;
   Id skip = kNone;
 
-  // What a derivative needs, and the graph does not show.
-  std::vector<Reduced> reductions;
+  /// By slot, the parameters that have one element for each block.
+  std::map<int, Extents> blocks;
+  std::vector<Request> requests;
+  /// The most dimensions that the body's axes can tell apart. Zero if it names none.
+  int rank_needed = 0;
+  /// The reductions over the whole list so far.
+  uint64_t totals = 0;
   /// Values whose bits the body asked for, each with those bits.
   std::vector<std::pair<Id, Id>> reinterpreted;
 
@@ -109,6 +137,12 @@ template <class Error, class... Parts>
 }
 
 inline Graph& current_graph() { return Trace::current().graph; }
+
+/// A node as a value of its compute type, which promotes as a tensor does.
+Value value_of(Id node);
+
+/// Gives `bits`, and notes that they are x's, so that a gradient cannot end in them unnoticed.
+Value as_bits_of(Value x, Value bits);
 
 /// A dtype with the strength by which it promotes.
 struct Promoted {

@@ -84,7 +84,7 @@ class Simulated : public Runtime {
     const Launch& launch = work.launches[0];
     for (size_t row = 0; row < launch.items; ++row) {
       run(program_.graph,
-          &launch.table[launch.items + row * program_.item_words() + Program::column_word(0)]);
+          &launch.table[launch.items + row * program_.item_words() + Program::field_word(0)]);
     }
   }
 
@@ -143,7 +143,7 @@ void expect_the_hosts_bits(const Flaws& flaws, DType type, Node node, int operan
   Graph graph;
   for (int k = 0; k < operands; ++k) {
     const Id word =
-        graph.add(Op::Convert, word_type(type), graph.leaf(Op::RowWord, DType::UInt64, k));
+        graph.add(Op::Convert, word_type(type), graph.leaf(Op::Field, DType::UInt64, k));
     node.in[k] = graph.add(Op::Bitcast, type, word);
   }
   graph.add(Op::Write, node.type, graph.constant(DType::UInt64, 0), graph.add(node),
@@ -217,7 +217,7 @@ TEST(Flaws, CorrectedComparisonsWithAConstantGiveTheHostsAnswer) {
   for (const Op op : {Op::Eq, Op::Ne, Op::Lt, Op::Le}) {
     for (size_t k = 0; k < 2 * edges.size(); ++k) {
       Graph graph;
-      std::array sides{graph.leaf(Op::RowWord, DType::Float32, 0),
+      std::array sides{graph.leaf(Op::Field, DType::Float32, 0),
                        graph.constant(DType::Float32, edges[k / 2])};
       graph.add(Op::Write, DType::Bool, graph.constant(DType::UInt64, 0),
                 graph.add(op, DType::Bool, sides[k % 2], sides[1 - k % 2]),

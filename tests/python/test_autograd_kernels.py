@@ -70,8 +70,8 @@ def test_a_chain_with_several_results(torch_device, dtype):
 
 
 def test_the_backward_is_one_launch_that_writes_a_shared_gradient_once():
-    x, bias = leaf((6, 5), "cpu"), leaf((5,), "cpu")
-    y = lw.kernel(lambda x, bias: lw.gelu(x + bias) * 2)(x, bias)
+    x, other = leaf((6, 5), "cpu"), leaf((6, 5), "cpu")
+    y = lw.kernel(lambda x, other: lw.gelu(x + other) * 2)(x, other)
     [source] = lw._core.sources_of(lambda: y.backward(torch.ones(6, 5)), "cpu")
     assert source.count("store") == 1
 

@@ -38,6 +38,12 @@ def integers(a, b):
     return (a // b) ^ (a % b) ^ (a << b) ^ (a >> b) ^ lw.cast(lw.element_index(), a.dtype)
 
 
+@lw.kernel
+def groups(x, scales):
+    y = x * lw.per_block(scales, 32) / lw.sum(x, axis=-1)
+    return y, lw.sum(lw.index(-1), block=32), lw.sum(y, axis=0)
+
+
 def empty(*shape, dtype="float32"):
     return lw.empty(shape, dtype)
 
@@ -56,6 +62,9 @@ VARIANTS = {
     "list": lambda: lw.silu([empty(5, dtype="bfloat16"), empty(7, 9, dtype="bfloat16")]),
     "strided list": lambda: lw.relu([view((8, 8), (32, 2)), empty(7)]),
     "reductions": lambda: reductions([empty(9), view((8, 8), (32, 2))], flag=empty(dtype="bool")),
+    "rows and columns": lambda: groups(empty(64, 256), empty(64, 8)),
+    "long rows": lambda: groups(view((2, 20_000), (1, 2)), empty(2, 625)),
+    "squares": lambda: lw.amax(empty(256, 256, dtype="bfloat16"), block=(16, 16)),
     "float64": lambda: lw.norm(empty(9, dtype="float64"), 3),
     "int8": lambda: integers(empty(9, dtype="int8"), empty(9, dtype="int8")),
     "uint64": lambda: integers(empty(9, dtype="uint64"), 3),

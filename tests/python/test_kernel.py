@@ -269,11 +269,9 @@ def test_bad_definitions(body, message):
         (lambda x, s: x % 2, TypeError, "a remainder needs integers"),
         (lambda x, s: (x > 0) - (x > 1), TypeError, "bools do not subtract"),
         (lambda x, s: lw.cast(x, "uint8") + 256, ValueError, "must fit uint8"),
-        (lambda x, s: x / lw.sum(x), ValueError, "second kernel"),
         (lambda x, s: lw.sum(lw.sum(x)), ValueError, "reduced again"),
         (lambda x, s: lw.assign(x + 1, x), TypeError, "computed value"),
         (lambda x, s: lw.assign(s, x), ValueError, "s is a scalar, but its new value varies"),
-        (lambda x, s: lw.assign(x, lw.sum(x)), ValueError, "must be a scalar parameter"),
         (lambda x, s: lw.raise_if(x > 0, x), TypeError, "x is a flag"),
         (lambda x, s: lw.skip_if(x), ValueError, "skip_if takes a scalar"),
         (lambda x, s: (lw.assign(x, 0), lw.skip_if(s)), ValueError, "must come before"),
@@ -315,7 +313,7 @@ def count_up(x, *, step, lr=1):
         (lambda x, s: count_up(x, step=s, lr=-1), ValueError, "lr is -1, but must be positive"),
         (lambda x, s: count_up(x, step=1), TypeError, "step is a number, but must be a tensor"),
         (lambda x, s: count_up([x[:2], x[2:]], step=s), ValueError, "step is written"),
-        (lambda x, s: lw.sum(x), TypeError, "sum: works only inside"),
+        (lambda x, s: lw.detach(x), TypeError, "detach: works only inside"),
     ],
 )
 def test_bad_calls_write_nothing(call, error, message):

@@ -2,77 +2,109 @@
 
 from __future__ import annotations
 
-import functools
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lanewise import _core, _interop
-from lanewise._autograd.function import apply, refuse_other_modes, requires_grad, snapshot
-from lanewise._autograd.outline import Derived, flatten, nest
+from lanewise._autograd.arguments import flatten, labelled, mapped
+from lanewise._autograd.launch import Trace
+from lanewise._kernel import Kernel
+
+_NOT_TENSORS = numbers.Real, np.generic, torch.SymInt, torch.SymFloat, _core.Described, type(None)
+_copy = _core.Formula(Kernel(lambda x: x))
 
 
-@functools.cache
-def _kernel_of(name: str, formula: _core.Formula) -> Derived:
-    return Derived(name, formula.tensors, formula.scalars, formula.trace)
+def make_apply(name: str) -> Callable[..., Any]:
+    """The `apply` of a Function with this name, less the checks that its callers have made."""
+    methods = {"forward": staticmethod(_core.forward), "backward": staticmethod(_core.backward)}
+    function = type(name, (torch.autograd.Function,), methods)
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
-def _listed(argument: Any) -> Any:
-    return list(argument) if isinstance(argument, tuple) else argument
+def snapshot(x: torch.Tensor) -> Any:
+    """A copy of what is about to be overwritten. Inductor would drop a clone, and save x itself."""
+    return apply(_copy, [x])[0] if _interop.is_fake(x) else x.clone()
 
 
-def _on_one_device(arguments: list[Any]) -> list[Any]:
-    """As in PyTorch, a 0-d CPU tensor may stand beside tensors on another device."""
-    leaves, lengths = flatten(arguments)
-    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
-    device = next((x.device for x in tensors if not x.is_cpu), None)
-    if device is None:
-        return arguments
-    for place, x in enumerate(leaves):
-        if isinstance(x, torch.Tensor) and x.is_cpu and x.ndim == 0:
-            leaves[place] = x.to(device) if requires_grad(x) or _interop.is_fake(x) else x.item()
-    return nest(leaves, lengths)
+def as_dense(gradient: torch.Tensor) -> torch.Tensor:
+    """An incoming gradient in memory, even if PyTorch has made it sparse or negated."""
+    return (gradient if gradient.layout == torch.strided else gradient.to_dense()).resolve_neg()
 
 
-def call(
-    operation: Any, formula: _core.Formula, given: list[Any], out: Any, skip_if: Any, in_place: bool
-) -> Any:
-    """`given` has an object for each of the kernel's parameters."""
-    is_builtin = isinstance(operation, _core.Function)
-    kernel = _kernel_of(operation.__name__, formula) if is_builtin else operation
-    arguments = _on_one_device(list(map(_listed, given)))
-    if in_place:
-        _apply_in_place(kernel, arguments)
-        return given[0]
-    is_several = isinstance(out, tuple) and not is_builtin
-    places = list(map(_listed, out if is_several else [] if out is None else [out]))
-    results = apply(kernel, arguments, places, skip_if)
+def requires_grad(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled()
+
+
+def is_traced(leaves: list[Any]) -> bool:
+    return any(isinstance(x, torch.Tensor) and _interop.is_fake(x) for x in leaves)
+
+
+def refuse_other_modes(name: str, leaves: list[Any]) -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"{name}: does not work under torch.func; use torch.autograd")
+    if torch.autograd.forward_ad._current_level >= 0 and any(
+        isinstance(leaf, torch.Tensor) and _interop.has_tangent(leaf) for leaf in leaves
+    ):
+        raise NotImplementedError(f"{name}: has no forward-mode derivative")
+
+
+def accepted(formula: _core.Formula, arguments: list[Any]) -> list[Any]:
+    """Refuses what PyTorch cannot follow, and takes a 0-d CPU tensor beside others as it does."""
+    for label, x in labelled(formula.parameters, arguments):
+        if not isinstance(x, (torch.Tensor, *_NOT_TENSORS)):
+            raise TypeError(
+                f"{formula.name}: {label} is a {type(x).__name__}, but autograd and torch.compile "
+                "take only PyTorch's tensors and numbers"
+            )
+        if isinstance(x, torch.Tensor) and x.is_complex():
+            raise TypeError(f"{formula.name}: {label} has dtype {x.dtype}, but must be real")
+    leaves = flatten(arguments)[0]
+    refuse_other_modes(formula.name, leaves)
+    device = next((x.device for x in leaves if isinstance(x, torch.Tensor) and not x.is_cpu), None)
+
+    def moved(x: Any) -> Any:
+        if device is None or not isinstance(x, torch.Tensor) or not x.is_cpu or x.ndim > 0:
+            return x
+        return x.to(device) if requires_grad(x) or _interop.is_fake(x) else x.item()
+
+    return mapped(moved, arguments)
+
+
+def apply(
+    formula: _core.Formula, arguments: list[Any], out: Sequence[Any] = (), skip_if: Any = None
+) -> list[Any]:
+    """Gives a tensor or a list for each result. `out` is empty, or has a place or None for each."""
+    arguments = accepted(formula, arguments)
+    places = [x for x in flatten(out)[0] if x is not None]
+    refuse_other_modes(formula.name, places)
+    given = zip(formula.parameters, arguments, strict=True)
+    wanted = [name for name, x in given if any(map(requires_grad, flatten([x])[0]))]
+    if places and (wanted or any(map(requires_grad, places))):
+        raise ValueError(
+            f"{formula.name}: {wanted[0] if wanted else 'out'} requires grad, but out= is not "
+            "differentiable; leave out= away, or use no_grad"
+        )
+    traced = is_traced(flatten(arguments)[0] + places)
+    trace = Trace(formula, arguments, out, skip_if) if traced else None
+    if wanted:
+        return formula.record(arguments, skip_if, trace)
+    if trace is not None:
+        return trace.launch()
+    with torch.no_grad():
+        results = formula.launch(arguments, tuple(out) or None, skip_if)
+    return list(results) if isinstance(results, tuple) else [] if results is None else [results]
+
+
+def call(formula: _core.Formula, arguments: list[Any], out: Any, skip_if: Any) -> Any:
+    """What a function or a kernel returns."""
+    is_several = isinstance(out, tuple) and isinstance(formula.owner, _core.Kernel)
+    results = apply(
+        formula, arguments, out if is_several else [] if out is None else [out], skip_if
+    )
     if out is not None and not is_several:
         return out
     return tuple(results) if len(results) > 1 or is_several else next(iter(results), None)
-
-
-def _apply_in_place(kernel: Derived, arguments: list[Any]) -> None:
-    """The backward pass needs x as it was, so the kernel runs on a copy."""
-    name, leaves = kernel.__name__, flatten(arguments)[0]
-    refuse_other_modes(name, leaves)
-    if not any(map(requires_grad, leaves)):
-        apply(kernel, arguments, arguments[:1])
-        return
-    targets, lengths = flatten(arguments[:1])
-    copies = nest((snapshot(x) if isinstance(x, torch.Tensor) else x for x in targets), lengths)
-    results = flatten(apply(kernel, copies + arguments[1:]))[0]
-    if len(results) != len(targets):
-        raise ValueError(f"{name}: x is written, so it must be a list of {len(results)} tensors")
-    for place, (x, y) in enumerate(zip(targets, results, strict=True)):
-        label = f"{name}: x" + ("" if lengths[0] is None else f"[{place}]")
-        if not isinstance(x, torch.Tensor) or x.is_floating_point() < y.is_floating_point():
-            raise TypeError(f"{label} must be a tensor that can hold {y.dtype}")
-        if x.requires_grad and (x if x._base is None else x._base).is_leaf:
-            raise ValueError(f"{label} is a leaf that requires grad, so it cannot change in place")
-        if x.shape != y.shape:
-            raise ValueError(
-                f"{label} has shape {tuple(x.shape)}, but the result has shape {tuple(y.shape)}"
-            )
-    for x, y in zip(targets, results, strict=True):
-        x.copy_(y)

@@ -9,11 +9,11 @@ import torch
 
 import lanewise as lw
 from lanewise import _core
-from lanewise._autograd.function import refuse_other_modes
+from lanewise._autograd.calls import refuse_other_modes
 
 
 @lw.kernel
-def _ties(x: lw.Value, *, norm: lw.Value, per_tensor: bool) -> lw.Value:
+def _ties(x: lw.Value, *, norm: lw.Value, per_tensor: bool) -> Any:
     return lw.sum(abs(x) == norm, per_tensor)
 
 

@@ -18,22 +18,10 @@ StepFunction named_step(Target target, const Graph& graph, const Node& node) {
                              : cast_step(target, cast_spec(graph, node));
 }
 
-Graph lower_for(Target target, const Graph& graph) {
-  return lower(with_detours(graph), [&](const Graph& lowered, const Node& node) {
-    if (node.op == Op::Cast && is_plain(cast_spec(lowered, node))) return true;
-    // The head and the tail work on single values, and know only primitives.
-    const auto in_steps = [&](Id in) {
-      return in != kNone && (lowered[in].depends & (kOnElement | kOnCode)) != 0;
-    };
-    return std::ranges::any_of(node.in, in_steps) && named_step(target, lowered, node) != nullptr;
-  });
-}
-
 class Compiler {
  public:
-  Compiler(const Program& program, Target target) : target_(target) {
-    routine_.program = program;
-    routine_.program.graph = lower_for(target, program.graph);
+  Compiler(Program program, Target target) : target_(target) {
+    routine_.program = std::move(program);
     bytes_.resize(graph().size());
     holder_.resize(graph().size());
     std::iota(holder_.begin(), holder_.end(), 0);
@@ -206,17 +194,31 @@ class Compiler {
 
 }  // namespace
 
-Routine compile(const Program& program, Target target) {
-  return Compiler(program, target).compile();
+Program lowered_for(Target target, const Program& program) {
+  Program result = program;
+  result.graph = lower(with_detours(program.graph), [&](const Graph& lowered, const Node& node) {
+    if (node.op == Op::Cast && is_plain(cast_spec(lowered, node))) return true;
+    // The head and the tail work on single values, and know only primitives.
+    const Level coarsest = program.kind == Program::Kind::Grouped ? Level::Group : Level::Entry;
+    const auto in_steps = [&](Id in) { return in != kNone && lowered[in].scope.level >= coarsest; };
+    return std::ranges::any_of(node.in, in_steps) && named_step(target, lowered, node) != nullptr;
+  });
+  return result;
+}
+
+Routine compile_lowered(Program program, Target target) {
+  return Compiler(std::move(program), target).compile();
 }
 
 std::string listing(const Program& program) {
   constexpr std::array kSections{"head ", "table", "body ", "tail "};
-  const Graph graph = lower_for(current_target(), program.graph);
+  const Graph graph = lowered_for(current_target(), program).graph;
   std::string lines;
   for (Id id = 0; id < graph.size(); ++id) {
-    lines +=
-        text(kSections[static_cast<int>(section_of(graph[id]))], " ", describe(graph, id), "\n");
+    const bool is_group =
+        program.kind == Program::Kind::Grouped && graph[id].scope.level == Level::Group;
+    lines += text(is_group ? "group" : kSections[static_cast<int>(section_of(graph[id]))], " ",
+                  describe(graph, id), "\n");
   }
   return lines;
 }

@@ -1,4 +1,4 @@
-// From a program to the lists that the interpreter follows.
+// From a flat program to the lists that the interpreter follows.
 #pragma once
 
 #include <string>
@@ -37,7 +37,7 @@ struct Routine {
   size_t tile = 0;
   std::vector<Id> head;
   std::vector<Id> tail;
-  /// Whether the head must run again for each chunk of a row.
+  /// Whether the head must run again for each chunk of an item.
   bool head_by_chunk = false;
 
   /// Values from the head that the steps use. Each has one pack, and no buffer.
@@ -57,7 +57,9 @@ struct Routine {
   std::vector<std::pair<Id, Id>> raises;
 };
 
-Routine compile(const Program& program, Target target);
+/// With its graph in the nodes that have steps.
+Program lowered_for(Target target, const Program& program);
+Routine compile_lowered(Program program, Target target);
 
 /// The nodes that remain after lowering, a line each.
 std::string listing(const Program& program);

@@ -149,26 +149,6 @@ HWY_FLATTEN void lookup(const Step& step, const Register* registers, size_t pack
   }
 }
 
-template <Op kOp, class T>
-uint64_t fold(void* lanes, size_t count) {
-  auto* const level = static_cast<T*>(lanes);
-  for (; count > 1; count /= 2) {
-    size_t i = 0;
-#if HWY_TARGET != HWY_SCALAR
-    const hn::ScalableTag<T> tag;
-    for (; i + Simd<T>::kLanes <= count / 2; i += Simd<T>::kLanes) {
-      const auto low = hn::LoadU(tag, level + 2 * i);
-      const auto high = hn::LoadU(tag, level + 2 * i + Simd<T>::kLanes);
-      store(Primitive<kOp>::apply(Simd<T>(hn::ConcatEven(tag, high, low)),
-                                  Simd<T>(hn::ConcatOdd(tag, high, low))),
-            level + i);
-    }
-#endif
-    for (; i < count / 2; ++i) level[i] = Primitive<kOp>::apply(level[2 * i], level[2 * i + 1]);
-  }
-  return to_bits(*level);
-}
-
 template <class Visitor>
 StepFunction with_size(int bytes, Visitor visit) {
   if (bytes > 2) return bytes == 8 ? visit(uint64_t{}) : visit(uint32_t{});
@@ -209,13 +189,6 @@ StepFunction find_resize(int from_bytes, int to_bytes) {
   });
 }
 
-Fold find_fold(Op op, DType type) {
-  const bool wide = size_of(type) == 8;
-  if (op != Op::Sum) return wide ? fold<Op::Max, uint64_t> : fold<Op::Max, uint32_t>;
-  if (!is_float(type)) return fold<Op::Add, uint64_t>;
-  return wide ? fold<Op::Add, double> : fold<Op::Add, float>;
-}
-
 }  // namespace lanewise::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -232,10 +205,6 @@ StepFunction truncation_step(Target target, DType from, DType to) {
 
 StepFunction resize_step(Target target, int from_bytes, int to_bytes) {
   return LANEWISE_ON_TARGET(target, find_resize)(from_bytes, to_bytes);
-}
-
-Fold fold_for(Target target, Op op, DType type) {
-  return LANEWISE_ON_TARGET(target, find_fold)(op, type);
 }
 
 }  // namespace lanewise::cpu

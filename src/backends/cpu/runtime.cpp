@@ -5,8 +5,10 @@
 #include <cstring>
 #include <exception>
 #include <mutex>
+#include <variant>
 
-#include "backends/cpu/interpreter.h"
+#include "backends/cpu/flat_interpreter.h"
+#include "backends/cpu/grouped_interpreter.h"
 #include "core/backend.h"
 #include "core/float_mode.h"
 #include "core/lock.h"
@@ -21,62 +23,81 @@ namespace {
 /// Compiled for each SIMD target when that is first used.
 class Compiled : public Executable {
  public:
-  explicit Compiled(Program program) : program_(std::move(program)) { chunk = kSumChunk; }
+  using Either = std::variant<Routine, GroupedRoutine>;
 
-  const Routine& routine() const {
-    const Target target = current_target();
+  explicit Compiled(Program program) : program(std::move(program)) { chunk = kSumChunk; }
+
+  const Either& routine(Target target) const {
     const auto index = static_cast<size_t>(target);
     if (!ready_[index].load(std::memory_order_acquire)) {
       const std::scoped_lock lock(setup_mutex());
-      if (!ready_[index]) routines_[index] = compile(program_, target);
+      if (!ready_[index]) routines_[index] = compile(target);
       ready_[index].store(true, std::memory_order_release);
     }
     return routines_[index];
   }
 
+  const Program program;
+
  private:
-  Program program_;
-  mutable std::array<Routine, kTargetCount> routines_;
+  Either compile(Target target) const {
+    if (program.kind == Program::Kind::Grouped) return compile_grouped(program, target);
+    return compile_lowered(lowered_for(target, program), target);
+  }
+
+  mutable std::array<Either, kTargetCount> routines_;
   mutable std::array<std::atomic<bool>, kTargetCount> ready_{};
 };
 
-/// Roughly the elements of a launch, with a row's set-up counted as a few hundred.
+const Compiled& compiled_of(const Launch& launch) {
+  return *static_cast<const Compiled*>(launch.executable);
+}
+
+/// Roughly the elements of a launch, with an item's set-up counted as a few hundred.
 uint64_t effort_of(const Program& program, const Launch& launch) {
-  constexpr uint64_t kRowEffort = 256;
-  uint64_t effort = launch.items * kRowEffort;
-  const size_t row_size = program.item_words();
-  for (size_t row = 0; program.has_elements && row < launch.items; ++row) {
-    effort += launch.table[launch.items + row * row_size + Program::kCountWord];
+  using Cut = Program::Cut;
+  constexpr uint64_t kItemEffort = 256;
+  uint64_t effort = launch.items * kItemEffort;
+  const size_t item_size = program.item_words();
+  for (size_t item = 0; program.kind != Program::Kind::Scalars && item < launch.items; ++item) {
+    const uint64_t* const words = words_of(launch, item, item_size);
+    effort += program.kind != Program::Kind::Grouped
+                  ? words[Program::kCountWord]
+                  : words[program.size_word(0)] * words[program.cut_word(Cut::Height)] *
+                        words[program.cut_word(Cut::Planes)];
   }
   return effort;
 }
 
-void run(const Launch& launch) {
+template <class Interpreter, class Code>
+void run(const Code& routine, const Launch& launch) {
   constexpr uint64_t kEffortPerThread = 1 << 15;
   constexpr uint64_t kLargerThanCache = 1 << 16;
   constexpr uint32_t kLongestTurn = 32;
-  const Routine& routine = static_cast<const Compiled*>(launch.executable)->routine();
   const uint64_t effort = effort_of(routine.program, launch);
   const uint64_t worthwhile = std::min<uint64_t>(effort / kEffortPerThread, launch.chunks);
   const auto threads =
       static_cast<uint32_t>(worthwhile < 2 ? 1 : std::min<uint64_t>(worthwhile, get_num_threads()));
-  const uint32_t turn = std::clamp(launch.chunks / (4 * threads), 1U, kLongestTurn);
+  const uint32_t turn =
+      threads == 1 ? launch.chunks : std::clamp(launch.chunks / (4 * threads), 1U, kLongestTurn);
 
   std::atomic<uint32_t> next = 0;
+  std::atomic<uint32_t> done = 0;
   const auto work = [&] {
     try {
       const DefaultFloatMode float_mode;
-      Interpreter interpreter(routine, launch, launch.executable->chunk,
-                              effort >= kLargerThanCache);
+      Interpreter interpreter(routine, launch, effort >= kLargerThanCache);
       for (uint32_t first = 0; (first = next.fetch_add(turn)) < launch.chunks;) {
-        interpreter.run(first, std::min(first + turn, launch.chunks));
+        const uint32_t end = std::min(first + turn, launch.chunks);
+        interpreter.run(first, end);
+        done += end - first;
       }
     } catch (const std::bad_alloc&) {
-      return;  // it took no chunk, and the other threads do its share
+      return;  // if it has taken no chunk, the other threads do its share
     }
   };
   run_together(static_cast<int>(threads) - 1, std::cref(work));
-  if (next < launch.chunks) throw OutOfMemory("cpu: no memory for a kernel's registers");
+  if (done < launch.chunks) throw OutOfMemory("cpu: no memory for a kernel's registers");
 }
 
 class CpuRuntime : public Runtime {
@@ -105,14 +126,26 @@ class CpuRuntime : public Runtime {
   void synchronize(Stream /*stream*/) override {}
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
-    return std::make_shared<Compiled>(program);
+    auto compiled = std::make_shared<Compiled>(program);
+    compiled->routine(current_target());
+    return compiled;
   }
 
   void submit(Stream /*stream*/, const Work& work) override {
     const size_t bytes = work.scratch_bytes;
     if (scratch().size() * sizeof(uint64_t) < bytes) scratch().resize(bytes / sizeof(uint64_t) + 1);
     work.fill(reinterpret_cast<uintptr_t>(scratch().data()));
-    for (const Launch& launch : work.launches) run(launch);
+    // The target may have changed, and a kernel that it refuses must be met before the first write.
+    const Target target = current_target();
+    for (const Launch& launch : work.launches) compiled_of(launch).routine(target);
+    for (const Launch& launch : work.launches) {
+      const Compiled::Either& routine = compiled_of(launch).routine(target);
+      if (const auto* const flat = std::get_if<Routine>(&routine)) {
+        run<FlatInterpreter>(*flat, launch);
+      } else {
+        run<GroupedInterpreter>(std::get<GroupedRoutine>(routine), launch);
+      }
+    }
   }
   size_t scratch_bytes() override { return scratch().capacity() * sizeof(uint64_t); }
 

@@ -33,8 +33,11 @@ struct Step {
   std::vector<Id> in;
 };
 
-/// Combines a power of two of a reduction's lanes, neighbours first.
-using Fold = uint64_t (*)(void* lanes, size_t count);
+/// Gives each of `rows` dense rows of `count` terms one value, by a balanced tree over neighbours.
+/// `work` has room for the terms. It may be the terms themselves, and then so may `values`.
+using Fold = void (*)(const void* terms, void* values, void* work, size_t rows, size_t count);
+/// Combines each of `rows` dense rows of `count` terms, in order, into one such row of `sums`.
+using Accumulate = void (*)(const void* terms, void* sums, size_t rows, size_t count);
 
 /// A node of a pattern.
 struct Term {
@@ -73,6 +76,7 @@ StepFunction resize_step(Target target, int from_bytes, int to_bytes);
 /// From float32 or float64 to any integer type.
 StepFunction truncation_step(Target target, DType from, DType to);
 Fold fold_for(Target target, Op op, DType type);
+Accumulate accumulate_for(Target target, Op op, DType type);
 /// These two give null for what must be expanded into primitives.
 StepFunction function_step(Target target, const Node& call);
 StepFunction cast_step(Target target, const CastSpec& spec);

@@ -53,6 +53,9 @@ typedef uint4 u32x4;
 #define UNROLL _Pragma("unroll")
 #define BARRIER() __syncthreads()
 #define SHARED(type, name, count) __shared__ type name[count]
+#define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address))
+#define FUNCTION __device__ __forceinline__
+#define SHUFFLE(word, distance) __shfl_xor_sync(~0u, word, distance)
 )";
 
 std::string entry(std::string_view shared, int inline_words) {
@@ -62,7 +65,7 @@ std::string entry(std::string_view shared, int inline_words) {
                  "#define TABLE(i) arguments.words[i]\n#define ITEMS 1u\n")
           : "struct Arguments { const u64* table; u32 items; };\n"
             "#define TABLE(i) __ldg(arguments.table + (i))\n#define ITEMS arguments.items\n";
-  return text(arguments, "extern \"C\" __global__ void __launch_bounds__(", kThreads,
+  return text(arguments, "extern \"C\" __global__ void __launch_bounds__(", kWorkgroup,
               ") run(const Arguments arguments) {\n", shared);
 }
 
@@ -189,8 +192,13 @@ bool converts(const CastSpec& spec, bool uncorrected, int architecture) {
 }
 
 Dialect dialect(int architecture) {
-  return {kPrelude, entry, kMaxInlineWords,
-          [=](const Graph& graph, const Node& node) { return native(graph, node, architecture); }};
+  constexpr int kWarp = 32;
+  return {kPrelude,
+          entry,
+          kMaxInlineWords,
+          [=](const Graph& graph, const Node& node) { return native(graph, node, architecture); },
+          {},
+          kWarp};
 }
 
 }  // namespace lanewise::cuda

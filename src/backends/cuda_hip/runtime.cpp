@@ -139,7 +139,7 @@ void Gpu::launch_all(std::span<const Launch> launches, Address tables, Handle st
     for (uint32_t first = 0; first < workgroups; first += max_workgroups_) {
       std::array<void*, 2> arguments{const_cast<uint64_t*>(table), &first};
       driver_.check(driver_.launch(function, std::min(workgroups - first, max_workgroups_), 1, 1,
-                                   kThreads, 1, 1, 0, stream, arguments.data(), nullptr),
+                                   kWorkgroup, 1, 1, 0, stream, arguments.data(), nullptr),
                     "launching a kernel");
     }
   }

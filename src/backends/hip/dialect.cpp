@@ -13,6 +13,8 @@ constexpr std::string_view kDifferences = R"(#ifdef __HIP__
 // Tensors are in global memory, and the table is constant.
 #define __cvta_global_to_generic(address) (void*)(__attribute__((address_space(1))) void*)(address)
 #define __ldg(word) (*(const __attribute__((address_space(4))) u64*)(u64)(word))
+#undef PREFETCH
+#define PREFETCH(address)
 #endif
 // A launch has fewer than 2^32 threads, so a larger one comes in parts.
 #define run(table) run(table, const u32 first_workgroup)
@@ -29,6 +31,7 @@ Dialect dialect(const Flaws& flaws) {
   // The verifier has yet to vouch for any of AMD's conversion instructions.
   hip.native = [](const Graph&, const Node&) { return Helper{}; };
   hip.flaws = flaws;
+  hip.subgroup = 1;  // nor has a shuffle run on any of its GPUs
   return hip;
 }
 

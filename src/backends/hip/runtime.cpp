@@ -14,7 +14,7 @@ namespace {
 class HipRuntime final : public cuda_hip::Gpu {
  public:
   explicit HipRuntime(int index)
-      : Gpu(driver(), index, std::numeric_limits<uint32_t>::max() / kThreads),
+      : Gpu(driver(), index, std::numeric_limits<uint32_t>::max() / kWorkgroup),
         target_(driver().target_of(device())) {
     const cuda_hip::RelaxedCapture relaxed(driver());
     flaws_ = probe(*this, true);

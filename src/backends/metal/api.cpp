@@ -48,8 +48,8 @@ Owned<MTL::ComputePipelineState> compile(MTL::Device* device, const std::string&
   const auto library = check(device->newLibrary(to_string(source.c_str()), options.get(), &error));
   const auto function = check(library->newFunction(to_string(kKernelName)));
   auto pipeline = check(device->newComputePipelineState(function.get(), &error));
-  if (pipeline->maxTotalThreadsPerThreadgroup() < kThreads) {
-    throw DeviceError(text("metal: a kernel is too large for threadgroups of ", kThreads));
+  if (pipeline->maxTotalThreadsPerThreadgroup() < kWorkgroup) {
+    throw DeviceError(text("metal: a kernel is too large for threadgroups of ", kWorkgroup));
   }
   return pipeline;
 }

@@ -51,10 +51,12 @@ struct Part { u32 items; u32 first_workgroup; };
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define BARRIER() metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup)
 #define SHARED(type, name, count) threadgroup type name[count]
+#define PREFETCH(address)
+#define FUNCTION static inline
 )msl";
 
 std::string entry(std::string_view shared, int /*inline_words*/) {
-  return text("[[kernel]] [[max_total_threads_per_threadgroup(", kThreads, ")]]\nvoid ",
+  return text("[[kernel]] [[max_total_threads_per_threadgroup(", kWorkgroup, ")]]\nvoid ",
               kKernelName, R"((const device u64* table [[buffer(0)]],
          constant Part& part [[buffer(1)]],
          u32 workgroup [[threadgroup_position_in_grid]],

@@ -30,14 +30,14 @@ std::byte* contents(const Buffer& buffer) { return static_cast<std::byte*>(buffe
 
 void dispatch(MTL::ComputeCommandEncoder* encoder, const Launch& launch) {
   // A thread's position in the grid has 32 bits.
-  constexpr uint32_t kMaxWorkgroups = std::numeric_limits<uint32_t>::max() / kThreads;
+  constexpr uint32_t kMaxWorkgroups = std::numeric_limits<uint32_t>::max() / kWorkgroup;
   const uint32_t workgroups = source_of(launch).workgroups(launch.chunks);
   encoder->setComputePipelineState(Kernels::code_of(launch).get());
   for (uint32_t first = 0; first < workgroups; first += kMaxWorkgroups) {
     const Part part{launch.items, first};
     encoder->setBytes(&part, sizeof(part), 1);
     encoder->dispatchThreadgroups(MTL::Size(std::min(workgroups - first, kMaxWorkgroups), 1, 1),
-                                  MTL::Size(kThreads, 1, 1));
+                                  MTL::Size(kWorkgroup, 1, 1));
   }
 }
 

@@ -60,6 +60,8 @@ typedef uint4 u32x4;
 #define UNROLL _Pragma("unroll")
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define SHARED(type, name, count) __local type name[count]
+#define PREFETCH(address)
+#define FUNCTION static
 )";
 
 std::string entry(std::string_view shared, int inline_words) {
@@ -68,7 +70,7 @@ std::string entry(std::string_view shared, int inline_words) {
               inline_words > 0 ? "#define TABLE(i) arguments.words[i]\n#define ITEMS 1u\n"
                                : "#define TABLE(i) ((__global const u64*)arguments.words[0])[i]\n"
                                  "#define ITEMS ((u32)arguments.words[1])\n",
-              "__kernel __attribute__((reqd_work_group_size(", kThreads,
+              "__kernel __attribute__((reqd_work_group_size(", kWorkgroup,
               ", 1, 1))) void run(const Arguments arguments) {\n", shared);
 }
 

@@ -100,7 +100,7 @@ class SyclRuntime : public Runtime {
       const Source& source = source_of(launch);
       remote[k] = {address_of(table), launch.items};
       commands.emplace_back(Run{Kernels::code_of(launch).get(), source.workgroups(launch.chunks),
-                                kThreads, source.inline_table ? launch.table : remote[k]});
+                                kWorkgroup, source.inline_table ? launch.table : remote[k]});
       table += uploaded_bytes(launch);
       ++k;
     }

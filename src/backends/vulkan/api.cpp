@@ -67,8 +67,8 @@ std::optional<std::string> shortcoming(const VkPhysicalDeviceProperties& device,
   if (!features.bufferDeviceAddress) missing.emplace_back("the feature bufferDeviceAddress");
   if (!features.shaderInt64) missing.emplace_back("the feature shaderInt64");
   if (std::min(device.limits.maxComputeWorkGroupInvocations,
-               device.limits.maxComputeWorkGroupSize[0]) < kThreads) {
-    missing.push_back(text("workgroups of ", kThreads, " threads"));
+               device.limits.maxComputeWorkGroupSize[0]) < kWorkgroup) {
+    missing.push_back(text("workgroups of ", kWorkgroup, " threads"));
   }
   if (missing.empty()) return {};
   return text(device.deviceName, " lacks ", join(missing, " and "));

@@ -69,6 +69,8 @@ readonly restrict POINTER(8) Table { u64 words[]; };
 #define EXACT precise
 #define BARRIER() barrier()
 #define SHARED(type, name, count) shared type name[count]
+#define PREFETCH(address)
+#define FUNCTION
 )";
 
 constexpr std::string_view kOnGpus = R"(#define UNROLL [[unroll]]
@@ -93,7 +95,7 @@ std::string entry(std::string_view shared, int inline_words) {
   return text("layout(push_constant) uniform Arguments { u32 first_workgroup; u32 items; ",
               is_inline ? text("u64 words[", inline_words, "];") : "Table table;",
               " } arguments;\n", "#define TABLE(i) arguments.", is_inline ? "" : "table.",
-              "words[i]\n", shared, "layout(local_size_x = ", kThreads, ") in;\nvoid main() {\n");
+              "words[i]\n", shared, "layout(local_size_x = ", kWorkgroup, ") in;\nvoid main() {\n");
 }
 
 /// GLSL's preprocessor cannot paste a suffix onto a number, so U64 is no macro.

@@ -3,16 +3,15 @@
 #include <cstdint>
 #include <vector>
 
-#include "backends/cpu/compiler.h"
-#include "core/backend.h"
+#include "backends/cpu/machine.h"
 
 namespace lanewise::cpu {
 
-/// One thread's run through some chunks of a launch.
-class Interpreter {
+/// One thread's run through some chunks of a launch that is not grouped.
+class FlatInterpreter {
  public:
   /// `streams` says that the tensors are too large for the caches, and worth prefetching.
-  Interpreter(const Routine& routine, const Launch& launch, int64_t chunk_size, bool streams);
+  FlatInterpreter(const Routine& routine, const Launch& launch, bool streams);
 
   void run(uint32_t first_chunk, uint32_t end_chunk);
 
@@ -25,13 +24,10 @@ class Interpreter {
     size_t advance = 0;
   };
 
-  uint64_t address(int operand) const { return row_[Program::column_word(operand)]; }
+  uint64_t address(int operand) const { return item_[Program::field_word(operand)]; }
   void share_prefetches(bool streams);
-  std::byte* buffer(int index) const;
   std::byte* lanes(size_t reduction) const;
-  void evaluate_all(const std::vector<Id>& nodes);
-  void run_head();
-  void run_square();
+  void run_patch();
   void run_elements(int64_t begin, int64_t end);
   void run_tile(int64_t begin, size_t count);
   template <bool kBack>
@@ -45,16 +41,14 @@ class Interpreter {
   const Routine& routine_;
   const Program& program_;
   const Launch& launch_;
-  int64_t chunk_size_;
-  size_t row_size_;
-  size_t buffer_bytes_;
-  std::byte* arena_;
+  size_t item_size_;
+  Arena arena_;
+  Machine machine_;
+  std::byte* lanes_;
   Share* shares_;
-  Register* registers_;
-  uint64_t* values_;
-  std::vector<uint64_t> square_;
+  std::vector<uint64_t> patch_;
 
-  const uint64_t* row_ = nullptr;
+  const uint64_t* item_ = nullptr;
   uint64_t chunk_ = 0;
   bool skipped_ = false;
 };

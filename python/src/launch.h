@@ -1,0 +1,58 @@
+// A kernel's call on Python's objects, as PyTorch's autograd does not see it.
+#pragma once
+
+#include <span>
+
+#include "caller.h"
+#include "tracing.h"
+
+namespace lanewise {
+
+/// Tells autograd of the parameters that the body assigns to.
+class KernelCaller : public Caller {
+ public:
+  KernelCaller(std::span<const nb::handle> arguments, Gradients gradients)
+      : Caller(gradients), arguments_(arguments) {}
+
+  /// Scales that vary by channel come between a plan's tensors and its scalars.
+  void shift_scalars(size_t first_scalar, size_t shift) {
+    first_scalar_ = first_scalar;
+    shift_ = shift;
+  }
+
+  void run(Plan& plan, Stream stream) override;
+
+ private:
+  std::span<const nb::handle> arguments_;
+  size_t first_scalar_ = 0;
+  size_t shift_ = 0;
+};
+
+/// One parameter's object. An error names the kernel and the parameter.
+Argument lend_argument(Caller& caller, const Definition& kernel, size_t slot, nb::handle object);
+std::vector<Argument> lend_arguments(Caller& caller, const Definition& kernel,
+                                     std::span<const nb::handle> objects);
+
+/// Gives what the call returns. `out` is None, a place, or a tuple with a place or None for each
+/// result.
+nb::object launch(const Kernel& kernel, std::span<const nb::handle> arguments, nb::handle out,
+                  nb::handle skip_if);
+
+/// A body's TypeError, in the form that the planner looks for when it guesses an empty list's
+/// dtype.
+struct BodyTypeError : TypeError {
+  std::exception_ptr original = std::current_exception();
+  BodyTypeError() : TypeError("a kernel's body raised a TypeError") {}
+};
+
+/// Calls a function that may run a body, and lets the body's own error through.
+template <class Function>
+auto with_body_errors(const Function& function) {
+  try {
+    return function();
+  } catch (const BodyTypeError& error) {
+    std::rethrow_exception(error.original);
+  }
+}
+
+}  // namespace lanewise

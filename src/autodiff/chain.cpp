@@ -1,0 +1,127 @@
+#include "autodiff/chain.h"
+
+#include "autodiff/slopes.h"
+#include "ir/machine_type.h"
+#include "ir/program.h"
+#include "trace/reductions.h"
+
+namespace lanewise {
+namespace {
+
+Value plus(Value a, Value b) { return !a.present() ? b : !b.present() ? a : a + b; }
+
+Value as(Value x, DType type) { return value_of(cast(x, type).node()); }
+
+}  // namespace
+
+std::vector<std::optional<DType>> varying_with(const Graph& graph, std::span<const Id> sources) {
+  std::vector<std::optional<DType>> held(graph.size());
+  for (const Id source : sources) {
+    if (is_float(graph[source].type)) held[source] = graph[source].type;
+  }
+  for (Id id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.op == Op::Mul && node.imm == kDetached) continue;
+    for (const Id in : node.in) {
+      if (in == kNone || !held[in]) continue;
+      const DType type = *held[in];
+      if (node.op == Op::Bitcast) {
+        if (is_narrow(type) && (node.type == type || node.type == DType::UInt32)) held[id] = type;
+      } else if (node.op == Op::Select) {
+        held[id] = type;
+      } else if (is_float(node.type) && is_float(graph[in].type)) {
+        held[id] = node.type;
+      }
+    }
+  }
+  return held;
+}
+
+Chain::Chain(std::span<const Id> sources, bool by_runs)
+    : graph_(current_graph()),
+      by_runs_(by_runs),
+      held_(varying_with(graph_, sources)),
+      sums_(held_.size()),
+      expected_(held_.size()) {}
+
+// Gradients stay in the compute type, like the values between two steps of a formula.
+void Chain::add(Id node, Scope domain, Value share) {
+  if (node == kNone || !share.present() || !held_[node]) return;
+  Value& sum = sums_[node][domain];
+  sum = plus(sum, as(share, compute_type(*held_[node])));
+}
+
+void Chain::expect(Id node) {
+  if (node != kNone && held_[node]) expected_[node] = true;
+}
+
+Value Chain::sum(Value share, Scope from, Scope to) const {
+  if (by_runs_ && from == Scope::element() && to.is_scalar()) {
+    const Scope runs = Scope::group({kShortRun});
+    return sum(sum(share, from, runs), runs, to);
+  }
+  return value_of(reduce(Op::Sum, share.node(), from, to));
+}
+
+Value Chain::summed(const Sums& sums, Scope to, DType type, bool is_due) const {
+  Sums finer = sums;
+  const auto direct = finer.extract(to);
+  const Value own = direct ? as(direct.mapped(), type) : Value();
+  if (to.per_item && !to.is_column()) {
+    Value total;
+    for (const auto& [domain, share] : finer) total = plus(total, sum(as(share, type), domain, to));
+    return plus(total, own);
+  }
+  if (finer.empty() && !is_due) return own;
+
+  // Every signature of a list must make this sum exactly once, so the shares first meet within
+  // each item: in its elements, its rows or its blocks, or else in a scalar of it.
+  Scope from = finer.size() > 1 ? Scope::item()
+               : finer.empty()  ? Scope::element()
+                                : finer.begin()->first;
+  if (to.is_column()) {
+    from = Scope::group(
+        {to.extents.width, to.extents.height == Extents::kWhole ? uint8_t{0} : to.extents.height});
+  }
+  const Value terms = summed(finer, from, type, false);
+  return plus(sum(terms.present() ? terms : as(0.0, type), from, to), own);
+}
+
+void Chain::pass_through_reduction(Id id) {
+  const Node node = graph_[id];
+  const Id terms = node.in[0];
+  const Scope from = graph_[node.in[1]].scope;
+  Value share = summed(sums_[id], node.scope, node.type, expected_[id] && !node.scope.per_item);
+  if (!share.present()) return expected_[id] ? expect(terms) : void();
+  if (node.op == Op::Largest) {
+    // Ties share it evenly.
+    const Value is_largest = value_of(terms) == value_of(id);
+    const Value one_each = as(is_largest, node.scope.is_local() ? node.type : DType::Int64);
+    share =
+        where(is_largest, share / value_of(reduce(Op::Sum, one_each.node(), from, node.scope)), 0);
+  }
+  add(terms, from, share);
+}
+
+void Chain::run() {
+  for (Id id = static_cast<Id>(sums_.size()) - 1; id >= 0; --id) {
+    const Node node = graph_[id];
+    if (is_leaf(node.op) || (sums_[id].empty() && !expected_[id])) continue;
+    if (is_reduction(node.op)) {
+      pass_through_reduction(id);
+      continue;
+    }
+    if (expected_[id]) std::ranges::for_each(node.in, [&](Id in) { expect(in); });
+    // Where a group's value is used, its shares are summed at once, so that the rest of their way
+    // is taken once for each group. Scalars and inputs leave that to the end: one sum serves all.
+    if (node.scope.level == Level::Group && node.is_grouped && !sums_[id].empty()) {
+      sums_[id] = {{node.scope, summed(sums_[id], node.scope, compute_type(*held_[id]), false)}};
+    }
+    for (const auto& [domain, sum] : sums_[id]) {
+      const Shares shares = through(id, sum);
+      for (size_t k = 0; k < shares.size(); ++k) add(node.in[k], domain, shares[k]);
+    }
+  }
+}
+
+}  // namespace lanewise

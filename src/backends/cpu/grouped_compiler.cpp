@@ -1,0 +1,106 @@
+#include "backends/cpu/grouped_compiler.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ir/sweeps.h"
+
+namespace lanewise::cpu {
+namespace {
+
+/// By width, the stores that each phase is yet to make.
+using Wanted = std::map<int, std::vector<Phase::Port>>;
+
+Id input_of(const Graph& graph, Id end) {
+  const Node& node = graph[end];
+  if (node.op == Op::Raise) return node.in[2];
+  return graph[node.in[0]].scope.is_column() ? graph[node.in[0]].in[0] : node.in[0];
+}
+
+/// What the phase takes from a coarser one is added to `wanted`.
+Phase build_phase(const Graph& graph, int width, Wanted& wanted, Target target) {
+  Phase phase{width, {}, {}};
+  Program program;
+  const auto port = [&](Phase::Port next) {
+    phase.ports.push_back(next);
+    return phase.ports.size() - 1;
+  };
+  const auto is_given = [&](Id id) {
+    const Node& node = graph[id];
+    return is_leaf(node.op) || is_reduction(node.op) || node.scope.is_scalar() ||
+           width_of(node) != width;
+  };
+  const auto emit = [&](Id id, const Node& node) {
+    if (node.op == Op::Constant || !is_given(id)) return program.graph.add(node);
+    // The scalars are computed once for all phases, which read them as their fields.
+    if (node.scope.is_scalar()) return program.graph.leaf(Op::Field, node.type, id);
+    if (!is_leaf(node.op) && !is_reduction(node.op)) {
+      std::vector<Phase::Port>& coarser = wanted[width_of(node)];
+      const auto is_there = [&](Phase::Port each) { return each.node == id && each.end == kNone; };
+      if (std::ranges::none_of(coarser, is_there)) coarser.push_back({id});
+    }
+    return program.graph.leaf(Op::Load, node.type, port({id}));
+  };
+  const std::vector<Phase::Port> stores = wanted[width];
+  std::vector<Id> roots(stores.size());
+  std::ranges::transform(stores, roots.begin(), &Phase::Port::node);
+  for (size_t k = 0; const Id value : rewrite(graph, roots, emit, is_given)) {
+    program.graph.add(
+        {Op::Store, program.graph[value].type, {value, kNone, kNone}, port(stores[k++])});
+  }
+  phase.routine = compile_lowered(std::move(program), target);
+  phase.routine.tile = kGroupedTile;
+  return phase;
+}
+
+GroupedRoutine::Phases build_phases(const Graph& graph, const Sweep& sweep, Target target) {
+  Wanted wanted;
+  for (const Id end : sweep.ends) {
+    wanted[graph[end].op == Op::Store ? width_of(graph[end]) : 0].push_back(
+        {input_of(graph, end), end});
+  }
+  GroupedRoutine::Phases phases;
+  // Building one can add coarser ones, which the loop then reaches.
+  for (auto next = wanted.begin(); next != wanted.end(); ++next) {
+    phases.push_back(build_phase(graph, next->first, wanted, target));
+  }
+  std::ranges::reverse(phases);
+  return phases;
+}
+
+}  // namespace
+
+GroupedRoutine compile_grouped(const Program& program, Target target) {
+  GroupedRoutine routine;
+  routine.program = lowered_for(target, program);
+  const Graph& graph = routine.program.graph;
+  const auto is_long = [&](Id id) {
+    return graph[id].scope.is_local() && !is_short_run(graph[id].scope.extents);
+  };
+
+  routine.reductions.resize(graph.size());
+  for (Id id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.scope.is_scalar()) routine.scalars.push_back(id);
+    if (is_reduction(node.op)) {
+      routine.reductions[id] = {fold_for(target, node.op, node.type),
+                                accumulate_for(target, node.op, node.type)};
+    }
+    routine.has_units |= (is_reduction(node.op) || node.op == Op::Store) && is_long(id);
+  }
+  for (const Pass& pass : passes_of(graph, is_long)) {
+    routine.passes.emplace_back();
+    for (const Sweep& sweep : pass) {
+      int outputs = 0;
+      for (const Phase& phase :
+           routine.passes.back().emplace_back(build_phases(graph, sweep, target))) {
+        routine.buffers = std::max(routine.buffers, phase.routine.buffers);
+        outputs += static_cast<int>(phase.routine.stores.size());
+      }
+      routine.outputs = std::max(routine.outputs, outputs);
+    }
+  }
+  return routine;
+}
+
+}  // namespace lanewise::cpu

@@ -1,0 +1,325 @@
+#include "backends/cpu/grouped_interpreter.h"
+
+#include <numeric>
+
+#include "core/shape.h"
+
+namespace lanewise::cpu {
+namespace {
+
+using Cut = Program::Cut;
+
+constexpr size_t kBufferBytes = buffer_pitch(kGroupedTile);
+constexpr size_t kPackBytes = kPack * sizeof(uint64_t);
+
+template <class Visitor>
+void for_each_phase(const GroupedRoutine& routine, Visitor visit) {
+  for (const auto& pass : routine.passes) {
+    for (const GroupedRoutine::Phases& phases : pass) std::ranges::for_each(phases, visit);
+  }
+}
+
+bool is_run(const Node& node) {
+  return is_reduction(node.op) && node.scope.is_local() && is_short_run(node.scope.extents);
+}
+
+size_t arena_bytes(const GroupedRoutine& routine) {
+  const Graph& graph = routine.program.graph;
+  size_t buffers = routine.buffers + routine.outputs + 1;
+  for (Id id = 0; id < graph.size(); ++id) buffers += is_run(graph[id]) ? 1 : 0;
+  size_t bytes = buffers * kBufferBytes + routine.buffers * kPackBytes +
+                 2 * Arena::bytes_of<uint64_t>(graph.size() + 1);
+  for_each_phase(routine, [&](const Phase& phase) { bytes += Machine::bytes_for(phase.routine); });
+  return bytes;
+}
+
+template <class T>
+T& kept() {
+  thread_local T memory;
+  return memory;
+}
+
+/// The rows of a tile. A count that makes whole packs spares the copies.
+int64_t rows_in_tile(int64_t columns) {
+  const int64_t most = std::max<int64_t>(kGroupedTile / std::max<int64_t>(columns, 1), 1);
+  const int64_t multiple = kPack / std::gcd<int64_t>(columns, kPack);
+  return most < multiple ? most : most / multiple * multiple;
+}
+
+}  // namespace
+
+GroupedInterpreter::GroupedInterpreter(const GroupedRoutine& routine, const Launch& launch,
+                                       bool streams)
+    : routine_(routine),
+      program_(routine.program),
+      graph_(program_.graph),
+      launch_(launch),
+      streams_(streams),
+      arena_(arena_bytes(routine)),
+      machines_(kept<std::vector<Machine>>()),
+      scalars_(arena_.take<uint64_t>(graph_.size() + 1) + 1),
+      held_(arena_.take<std::byte*>(graph_.size())),
+      outputs_(arena_.take(routine.outputs * kBufferBytes)),
+      packs_(arena_.take(routine.buffers * kPackBytes)),
+      work_(arena_.take(kBufferBytes)),
+      pieces_(kept<std::vector<std::vector<uint64_t>>>()) {
+  std::byte* const buffers = arena_.take(routine.buffers * kBufferBytes);
+  machines_.clear();
+  for_each_phase(
+      routine, [&](const Phase& phase) { machines_.emplace_back(phase.routine, buffers, arena_); });
+  for (Id id = 0; id < graph_.size(); ++id) {
+    if (is_run(graph_[id])) held_[id] = arena_.take(kBufferBytes);
+  }
+  pieces_.resize(std::max<size_t>(pieces_.size(), graph_.size()));
+}
+
+void GroupedInterpreter::run(uint32_t first_chunk, uint32_t end_chunk) {
+  const int64_t tasks_in_chunk = kWorkgroup / program_.walk.units.threads;
+  for (size_t item = item_of(launch_, first_chunk); first_chunk < end_chunk; ++item) {
+    const auto start = static_cast<uint32_t>(launch_.table[item]);
+    const uint32_t end = item + 1 == launch_.items
+                             ? end_chunk
+                             : std::min<uint32_t>(end_chunk, launch_.table[item + 1]);
+    if (begin_item(item)) {
+      run_tasks((first_chunk - start) * tasks_in_chunk,
+                std::min<int64_t>((end - start) * tasks_in_chunk, item_[Program::kCountWord]));
+    }
+    first_chunk = end;
+  }
+}
+
+/// False if it is skipped.
+bool GroupedInterpreter::begin_item(size_t item) {
+  item_ = words_of(launch_, item, program_.item_words());
+  if (!evaluate_scalars(graph_, routine_.scalars, place_of(launch_, item_), scalars_)) return false;
+  for (Machine& machine : machines_) machine.run_head({.fields = scalars_});
+  return true;
+}
+
+void GroupedInterpreter::run_tasks(int64_t first, int64_t end) {
+  const Extents unit = program_.walk.units.extents;
+  const int64_t across = cut(Cut::Across);
+  const int64_t down = cut(Cut::Down);
+  while (first < end) {
+    const int64_t column = first % across;
+    const int64_t band = first / across % down;
+    const bool joins_down = across == 1 && unit.height == 0;
+    const int64_t bands = joins_down ? std::min(end - first, down - band) : 1;
+    const int64_t units = routine_.has_units ? 1 : std::min(end - first, across - column);
+    const int64_t x = across == 1 ? 0 : column << unit.width;
+    const int64_t y = band * cut(Cut::Band);
+    run_rectangle({first / across / down, y, std::min(bands * cut(Cut::Band), cut(Cut::Height) - y),
+                   x, across == 1 ? size(0) : std::min(units << unit.width, size(0) - x)});
+    first += bands * units;
+  }
+}
+
+void GroupedInterpreter::run_rectangle(const Tile& rectangle) {
+  const int64_t end = rectangle.y + rectangle.rows;
+  const int64_t most =
+      program_.walk.units.extents.height != 0 ? rectangle.rows : rows_in_tile(rectangle.columns);
+  for (patch_ = rectangle; patch_.y < end; patch_.y += patch_.rows) {
+    // Within the second dimension one stride leads from row to row.
+    const int64_t in_dimension = size(1) - (patch_.plane * cut(Cut::Height) + patch_.y) % size(1);
+    patch_.rows = std::min({most, end - patch_.y, in_dimension});
+    run_patch();
+  }
+}
+
+void GroupedInterpreter::run_patch() {
+  const int64_t bottom = patch_.y + patch_.rows;
+  const int64_t right = patch_.x + patch_.columns;
+  const int64_t most = patch_.rows == 1 ? 1 : rows_in_tile(patch_.columns);
+  Machine* machines = machines_.data();
+  for (const auto& pass : routine_.passes) {
+    const bool is_last = &pass == &routine_.passes.back();
+    Machine* next = machines;
+    for (tile_ = patch_; tile_.y < bottom; tile_.y += tile_.rows) {
+      tile_.rows = std::min(most, bottom - tile_.y);
+      tile_.x = patch_.x;
+      do {  // a row without elements has a tile too
+        tile_.columns = std::min(right - tile_.x, kGroupedTile - tile_.x % kGroupedTile);
+        next = machines;
+        for (const GroupedRoutine::Phases& phases : pass) {
+          run_sweep(phases, next, streams_ && is_last);
+          next += phases.size();
+        }
+        tile_.x += tile_.columns;
+      } while (tile_.x < right);
+    }
+    machines = next;
+    if (is_last) break;
+    for (const Phase::Port& port : pass.back().back().ports) {
+      if (port.end != kNone) finish_unit(port.end);
+    }
+  }
+}
+
+void GroupedInterpreter::run_sweep(const GroupedRoutine::Phases& phases, Machine* machines,
+                                   bool prefetches) {
+  std::byte* next_output = outputs_;
+  for (size_t k = 0; k < phases.size(); ++k)
+    run_phase(phases[k], machines[k], next_output, prefetches);
+  // Only now, since a finer phase may have read in place what a coarser one replaces.
+  for (size_t k = 0; k < phases.size(); ++k) {
+    for (const Routine::Transfer& store : phases[k].routine.stores) {
+      const Id end = phases[k].ports[store.operand].end;
+      if (end != kNone) end_sweep(end, machines[k].registers[store.from.id].data);
+    }
+  }
+}
+
+/// A node's values for a phase of this width. They may be put in `buffer`, or if they are all the
+/// same in `pack`.
+Register GroupedInterpreter::fetch(Id id, int width, std::byte* buffer, std::byte* pack) {
+  const Node& node = graph_[id];
+  const int bytes = bytes_of(node.type);
+  const size_t advance = kPack * bytes;
+  const bool is_own_width = width_of(node) == width;
+  std::byte* values = is_own_width ? buffer : work_;
+  if (node.op == Op::Offset) {
+    operand(id).write_offsets(reinterpret_cast<uint64_t*>(values));
+  } else if (node.op == Op::Load) {
+    const TileOperand tensor = operand(id);
+    if (std::byte* const direct = tensor.direct()) {
+      values = direct;
+    } else {
+      tensor.load(values);
+    }
+  } else {
+    const bool is_unit = is_reduction(node.op) && !is_run(node);
+    values = held_[id] + (is_unit ? (tile_.y - patch_.y) * bytes : 0);
+  }
+  if (is_own_width) return {values, advance};
+  if (tile_.rows * tile_.values(width_of(node)) != 1) {
+    spread(values, width_of(node), buffer, width, bytes, tile_);
+    return {buffer, advance};
+  }
+  with_size(bytes, [&]<class T>(T) {
+    std::fill_n(reinterpret_cast<T*>(pack), kPack, T{*reinterpret_cast<T*>(values)});
+  });
+  return {pack, 0};
+}
+
+void GroupedInterpreter::run_phase(const Phase& phase, Machine& machine, std::byte*& next_output,
+                                   bool prefetches) {
+  const Routine& routine = phase.routine;
+  Register* const registers = machine.registers;
+  // The first steps each prefetch a tensor: its next rows, or the rest of this one.
+  std::array<Register, 8> ahead;
+  size_t streams = 0;
+  const auto note_stream = [&](Id node, Register now) {
+    if (!prefetches || phase.width != 0 || streams == ahead.size()) return;
+    const TileOperand tensor = operand(node);
+    if (tensor.row_bytes() == 0 && routine_.has_units) return;
+    const int64_t distance = routine_.has_units ? patch_.rows * tensor.row_bytes()
+                                                : 2 * kGroupedTile * now.advance / kPack;
+    if (now.data == tensor.direct())
+      ahead[streams++] = {pointer(reinterpret_cast<uintptr_t>(now.data) + distance), now.advance};
+  };
+
+  for (const Routine::Transfer& load : routine.loads) {
+    const Id node = phase.ports[load.operand].node;
+    registers[load.from.id] = fetch(node, phase.width, machine.buffer(load.from.buffer),
+                                    packs_ + load.from.buffer * kPackBytes);
+    if (graph_[node].op == Op::Load && width_of(graph_[node]) == 0)
+      note_stream(node, registers[load.from.id]);
+  }
+  for (const Routine::Transfer& store : routine.stores) {
+    const auto [node, end] = phase.ports[store.operand];
+    std::byte*& data = registers[store.from.id].data;
+    data = std::exchange(next_output, next_output + kBufferBytes);
+    if (end == kNone) held_[node] = data;
+    if (end == kNone || !is_element_store(end)) continue;
+    // A step writes straight into the tensor, unless a later one is to read what was there.
+    std::byte* const direct = operand(end).direct();
+    const auto is_overwritten = [&](const Routine::Transfer& load) {
+      return registers[load.from.id].data == direct &&
+             std::ranges::count(store.read_later, load.operand) > 0;
+    };
+    if (direct != nullptr && std::ranges::none_of(routine.loads, is_overwritten)) data = direct;
+    note_stream(end, registers[store.from.id]);
+  }
+
+  const size_t packs = pieces(tile_.rows * tile_.values(phase.width), kPack);
+  for (size_t k = 0; const Step& step : routine.body) {
+    step.run(step, registers, packs, k < streams ? ahead[k] : Register{work_, 0});
+    ++k;
+  }
+}
+
+bool GroupedInterpreter::is_element_store(Id end) const {
+  const Node& node = graph_[end];
+  return node.op == Op::Store && node.scope == Scope::element() &&
+         !graph_[node.in[0]].scope.is_column();
+}
+
+void GroupedInterpreter::end_sweep(Id end, std::byte* values) {
+  const Node& node = graph_[end];
+  if (is_reduction(node.op)) return reduce(end, values);
+  if (node.op == Op::Raise) return raise_flag(node, values, tile_.rows * tile_.columns, scalars_);
+  if (graph_[node.in[0]].scope.is_column()) return add_to_columns(end, values);
+  // A unit's value is stored last, since it may take the place of one that each tile loads.
+  const bool is_due =
+      width_of(node) <= kShortRun || tile_.x + tile_.columns == patch_.x + patch_.columns;
+  const bool is_in_buffer = std::greater_equal()(values, outputs_) && std::less()(values, packs_);
+  if (is_due && is_in_buffer) operand(end).store(values);
+}
+
+void GroupedInterpreter::reduce(Id reduction, const std::byte* terms) {
+  const Node& node = graph_[reduction];
+  const Fold fold = routine_.reductions[reduction].fold;
+  const int64_t bytes = size_of(node.type);
+  if (!is_run(node)) {
+    // A tile has several rows or is one of several pieces, so its values are neighbours either way.
+    const int64_t in_row = std::max<int64_t>(pieces(patch_.columns, kGroupedTile), 1);
+    std::vector<uint64_t>& all = pieces_[reduction];
+    all.resize(std::max<size_t>(all.size(), patch_.rows * in_row + kPack));
+    const int64_t first = (tile_.y - patch_.y) * in_row + (tile_.x - patch_.x) / kGroupedTile;
+    return fold(terms, reinterpret_cast<std::byte*>(all.data()) + first * bytes, work_, tile_.rows,
+                tile_.columns);
+  }
+  const int64_t run = std::min(int64_t{1} << width_of(node), tile_.columns);
+  std::byte* values = held_[reduction];
+  if (run == 0) return;
+  const int64_t whole = tile_.columns / run;
+  if (tile_.columns % run == 0) return fold(terms, values, work_, tile_.rows * whole, run);
+  for (int64_t row = 0; row < tile_.rows; ++row) {
+    fold(terms, values, work_, whole, run);
+    fold(terms + whole * run * bytes, values + whole * bytes, work_, 1, tile_.columns % run);
+    terms += tile_.columns * bytes;
+    values += (whole + 1) * bytes;
+  }
+}
+
+void GroupedInterpreter::finish_unit(Id reduction) {
+  const Node& node = graph_[reduction];
+  const Fold fold = routine_.reductions[reduction].fold;
+  auto* const values = held_[reduction] = reinterpret_cast<std::byte*>(pieces_[reduction].data());
+  if (patch_.columns > kGroupedTile)
+    fold(values, values, values, patch_.rows, pieces(patch_.columns, kGroupedTile));
+  if (program_.walk.units.extents.height == 0) return;
+  fold(values, values, values, 1, patch_.rows);
+  with_size(size_of(node.type), [&]<class T>(T) {
+    std::fill_n(reinterpret_cast<T*>(values), patch_.rows, T{*reinterpret_cast<T*>(values)});
+  });
+}
+
+void GroupedInterpreter::add_to_columns(Id store, const std::byte* terms) const {
+  const Node& node = graph_[store];
+  const int64_t bytes = size_of(node.type);
+  const int64_t band_rows = cut(Cut::Band);
+  for (int64_t y = tile_.y; y < tile_.y + tile_.rows;) {
+    const int64_t band = y / band_rows;
+    const int64_t rows = std::min((band + 1) * band_rows, tile_.y + tile_.rows) - y;
+    const int64_t first = (band * cut(Cut::Planes) + tile_.plane) * size(0) + tile_.x;
+    std::byte* const sums =
+        pointer(item_[Program::field_word(static_cast<int>(node.imm))] + first * bytes);
+    if (y == band * band_rows) std::fill_n(sums, tile_.columns * bytes, std::byte{});
+    routine_.reductions[node.in[0]].accumulate(terms, sums, rows, tile_.columns);
+    terms += rows * tile_.columns * bytes;
+    y += rows;
+  }
+}
+
+}  // namespace lanewise::cpu

@@ -1,0 +1,279 @@
+#include "codegen/grouped_mover.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "codegen/expression.h"
+#include "ir/machine_type.h"
+
+namespace lanewise {
+
+using Cut = Program::Cut;
+
+GroupedMover::GroupedMover(const Program& program, Writer& out)
+    : program_(program), units_(program.walk.units), out_(out), column_("x[r] + " + index("j")) {}
+
+GroupedMover::Loop GroupedMover::loop_of(Scope scope) const {
+  if (scope.is_scalar()) return Loop::None;
+  if (!scope.is_local()) return Loop::Element;
+  return scope.extents.contains(units_.extents) ? Loop::Unit : Loop::Vector;
+}
+
+bool GroupedMover::is_per_unit(int operand) const {
+  return loop_of(Scope::group(program_.operands[operand].extents)) == Loop::Unit;
+}
+
+void GroupedMover::find_task() {
+  const Walk& walk = program_.walk;
+  const std::string_view type = index_type(walk);
+  read_layout(program_, out_);
+  read_index(program_, out_, "tasks", Program::kCountWord);
+  for (const auto& [name, word] : {std::pair("height", Cut::Height),
+                                   {"planes", Cut::Planes},
+                                   {"band_rows", Cut::Band},
+                                   {"across", Cut::Across},
+                                   {"down", Cut::Down}}) {
+    read_index(program_, out_, name, program_.cut_word(word));
+  }
+  const auto divider = [&](Cut word) {
+    return text("TABLE(item + ", program_.cut_word(word), "u)");
+  };
+  const bool is_row = units_.extents.width == Extents::kWhole;
+  out_.line("u32 lane = THREAD % ", units_.threads, "u;");
+  out_.line(type, " task = ", index("chunk"), " * ", kWorkgroup / units_.threads, " + ",
+            index(text("THREAD / ", units_.threads, "u")), ";");
+  out_.line("bool has_task = task < tasks;");
+  out_.line("if (!has_task) task = 0;");
+  out_.line(type, " stripe = ",
+            is_row ? "task" : quotient(walk, "task", "across", divider(Cut::AcrossDivider)), ";");
+  out_.line(type, " plane = ", quotient(walk, "stripe", "down", divider(Cut::DownDivider)), ";");
+  out_.line(type, " band = stripe - plane * down;");
+  out_.line(type, " x0 = ",
+            is_row ? "0" : text("(task - stripe * across) << ", int{units_.extents.width}), ";");
+  out_.line(type, " y0 = band * band_rows;");
+}
+
+void GroupedMover::place_units() {
+  const std::string_view type = index_type(program_.walk);
+  std::vector<int> operands;
+  for (int k = 0; std::cmp_less(k, program_.operands.size()); ++k) {
+    if (is_repeated(k)) continue;
+    out_.line(type, " offset", k, "[", units_.rows, "];");
+    operands.push_back(k);
+  }
+  out_.line("bool has_row[", units_.rows, "];");
+  out_.unrolled("u", units_.rows);
+  out_.line("has_row[u] = has_task && y0 + row + ", index("u"), " < height;");
+  out_.line(type, " rest = plane * height + y0 + row + ", index("u"), ";");
+  for (const int k : operands) out_.line("offset", k, "[u] = 0;");
+  add_offsets(program_, out_, 1, operands, "[u]");
+  out_.close();
+}
+
+void GroupedMover::place_vectors(std::string_view start) {
+  const std::string_view type = index_type(program_.walk);
+  const int width = units_.extents.width;
+  out_.line(type, " x[", units_.vectors, "];");
+  if (is_square()) out_.line(type, " dy[", units_.vectors, "];");
+  out_.unrolled("r", units_.vectors);
+  out_.line(type, " at = ", start, " + ",
+            index(text("(r * ", units_.threads, "u + lane) * ", program_.walk.vector, "u")), ";");
+  // A square's elements count row by row.
+  if (is_square()) out_.line("dy[r] = at >> ", width, ";");
+  out_.line("x[r] = x0 + ", is_square() ? text("(at & ", (int64_t{1} << width) - 1, ")") : "at",
+            ";");
+  out_.close();
+}
+
+std::string GroupedMover::unit_length() const {
+  const auto [width, height, outer] = units_.extents;
+  return width == Extents::kWhole ? "size0" : text("(", index("1"), " << ", width + height, ")");
+}
+
+GroupedMover::Reach GroupedMover::reach(std::string_view has_row) const {
+  const std::string row = text(has_row, is_square() ? "y0 + dy[r] < height && " : "");
+  const std::string vector = row + "x[r] < size0";
+  return {vector, units_.has_whole_vectors ? vector : text(row, column_, " < size0")};
+}
+
+std::string GroupedMover::has_element() const { return reach("has_row[u] && ").has_element; }
+
+std::string GroupedMover::offset(int operand, std::string_view column) const {
+  const auto [width, height, outer] = program_.operands[operand].extents;
+  if (is_repeated(operand)) return std::string(column);
+  std::string sum = text("offset", operand, "[u]");
+  if (is_square() && !is_per_unit(operand))
+    sum += text(" + (dy[r] >> ", int{height}, ") * stride", operand, "_1");
+  if (is_packed(operand)) return text(sum, " + ", column);
+  if (width == Extents::kWhole) return sum;
+  return text(sum, " + (", column, " >> ", int{width}, ") * stride", operand, "_0");
+}
+
+std::string GroupedMover::offset(int operand) const {
+  return text("address", operand, " + TO(u64, TO(i64, ", offset(operand, column_), "))");
+}
+
+std::string GroupedMover::address(int operand, std::string_view column) const {
+  return text("address", operand, " + TO(u64, TO(i64, ", offset(operand, column), ")) * U64(",
+              program_.operands[operand].bytes(), ")");
+}
+
+std::string GroupedMover::array(int operand) const {
+  return text("in", operand,
+              is_repeated(operand)   ? "[r]"
+              : is_per_unit(operand) ? "[u]"
+                                     : text("[u * ", units_.vectors, "u + r]"));
+}
+
+std::string GroupedMover::loaded(int operand) const {
+  if (is_packed(operand)) return Packed(program_, operand).get(array(operand), "j");
+  return array(operand) + (access(operand) == Access::Gather ? "[j]" : "");
+}
+
+/// Gives the number of braces to close.
+int GroupedMover::open_loops(int operand) {
+  if (!is_repeated(operand)) out_.unrolled("u", units_.rows);
+  if (!is_per_unit(operand)) out_.unrolled("r", units_.vectors);
+  return is_repeated(operand) || is_per_unit(operand) ? 1 : 2;
+}
+
+void GroupedMover::load_elements(int operand) {
+  const int bytes = program_.operands[operand].bytes();
+  const bool is_one = access(operand) == Access::Splat;
+  const int braces = open_loops(operand);
+  if (!is_one) out_.unrolled("j", program_.walk.vector);
+  const std::string has = is_per_unit(operand) ? "has_row[u]"
+                          : is_one             ? reach(operand).has_vector
+                                               : reach(operand).has_element;
+  const std::string from = address(operand, is_per_unit(operand) ? "x0"
+                                            : is_one             ? "x[r]"
+                                                                 : column_);
+  out_.line(word_name(bytes), " bits = ", has, " ? load", bytes, "(", from, ") : TO(",
+            word_name(bytes), ", 0);");
+  if (is_packed(operand)) {
+    Packed(program_, operand).set(out_, array(operand), "j", "bits");
+  } else {
+    out_.line(loaded(operand), " = bits;");
+  }
+  out_.close(braces + (is_one ? 0 : 1));
+}
+
+void GroupedMover::load_vectors(int operand) {
+  const Packed packed(program_, operand);
+  const int braces = open_loops(operand);
+  for (int word = 0; word < packed.words; ++word) out_.line(array(operand), "[", word, "] = 0u;");
+  out_.open("if (", reach(operand).has_vector, ")");
+  packed.load(out_, array(operand), address(operand, "x[r]"));
+  out_.close(braces + 1);
+}
+
+void GroupedMover::load(const std::vector<int>& operands) {
+  std::vector<int> packed;
+  std::vector<std::string> aligned;
+  for (const int k : operands) {
+    const int count = (is_repeated(k) ? 1 : units_.rows) * (is_per_unit(k) ? 1 : units_.vectors);
+    if (is_packed(k)) {
+      out_.line("u32 in", k, "[", count, "][", Packed(program_, k).words, "];");
+      aligned.push_back(Packed(program_, k).is_aligned(text("address", k)));
+      packed.push_back(k);
+    } else {
+      out_.line(word_name(program_.operands[k].bytes()), " in", k, "[", count, "]",
+                access(k) == Access::Gather ? text("[", program_.walk.vector, "]") : "", ";");
+      load_elements(k);
+    }
+  }
+  if (packed.empty()) return;
+  out_.open("if (", join(aligned, " && "), ")");
+  for (const int k : packed) load_vectors(k);
+  out_.otherwise();
+  for (const int k : packed) load_elements(k);
+  out_.close();
+}
+
+void GroupedMover::prefetch(const std::vector<int>& operands) {
+  // With more dimensions no one stride leads to the next row.
+  if (program_.walk.rank != 2) return;
+  for (const int k : operands) {
+    if (access(k) != Access::Vector) continue;
+    const std::string ahead = text(units_.rows, " * stride", k, "_1");
+    const int braces = open_loops(k);
+    out_.line("if (", reach(k).has_vector, " && row + ", units_.rows, " < band_rows && y0 + row + ",
+              index("u"), " + ", units_.rows, " < height) PREFETCH(", address(k, "x[r] + " + ahead),
+              ");");
+    out_.close(braces);
+  }
+}
+
+// The thread that holds a group's first element stores its value.
+void GroupedMover::store_group(int operand, std::string_view bits) {
+  const auto [width, height, outer] = program_.operands[operand].extents;
+  const std::string is_first =
+      is_per_unit(operand)
+          ? "has_row[u] && lane == 0u"
+          : text(reach(operand).has_vector, " && (x[r] & ", (1 << width) - 1, ") == 0");
+  out_.line("if (", is_first, ") store", program_.operands[operand].bytes(), "(",
+            address(operand, is_per_unit(operand) ? "x0" : "x[r]"), ", ", bits, ");");
+}
+
+void GroupedMover::begin_vector(int operand) {
+  if (is_packed(operand)) out_.line("u32 out", operand, "[", Packed(program_, operand).words, "];");
+}
+
+void GroupedMover::put(int operand, std::string_view bits) {
+  if (is_packed(operand))
+    return Packed(program_, operand).set(out_, text("out", operand), "j", bits);
+  out_.line("if (", has_element(), ") store", program_.operands[operand].bytes(), "(",
+            address(operand, column_), ", ", bits, ");");
+}
+
+void GroupedMover::store_packed(int operand, const Reach& reach, const std::string& first,
+                                const std::string& each) {
+  const Packed packed(program_, operand);
+  const std::string words = text("out", operand);
+  out_.open("if (", reach.has_vector, ")");
+  out_.open("if (", packed.is_aligned(text("address", operand)), ")");
+  packed.store(out_, words, first);
+  out_.otherwise();
+  out_.unrolled("j", program_.walk.vector);
+  out_.line("store", packed.bytes, "(", each, ", ", packed.get(words, "j"), ");");
+  out_.close(3);
+}
+
+void GroupedMover::store_vector(int operand) {
+  if (is_packed(operand))
+    store_packed(operand, reach(operand), address(operand, "x[r]"), address(operand, column_));
+}
+
+std::string GroupedMover::band_address(int operand, std::string_view column) const {
+  return text("address", operand, " + (TO(u64, band * planes + plane) * TO(u64, size0) + TO(u64, ",
+              column, ")) * U64(", program_.operands[operand].bytes(), ")");
+}
+
+void GroupedMover::load_band(int operand, std::string_view array, DType type) {
+  const std::string bits = text("load", size_of(type), "(", band_address(operand, column_), ")");
+  out_.unrolled("r", units_.vectors);
+  out_.unrolled("j", program_.walk.vector);
+  out_.line("if (", reach("has_task && ").has_element, ") ", array, " = ",
+            reinterpret(bits, word_type(type), type), ";");
+  out_.close(2);
+}
+
+void GroupedMover::store_band(int operand, std::string_view array, DType type) {
+  const std::string bits = reinterpret(array, type, word_type(type));
+  const Reach has = reach("has_task && ");
+  out_.unrolled("r", units_.vectors);
+  begin_vector(operand);
+  out_.unrolled("j", program_.walk.vector);
+  if (is_packed(operand)) {
+    put(operand, bits);
+  } else {
+    out_.line("if (", has.has_element, ") store", size_of(type), "(",
+              band_address(operand, column_), ", ", bits, ");");
+  }
+  out_.close();
+  if (is_packed(operand))
+    store_packed(operand, has, band_address(operand, "x[r]"), band_address(operand, column_));
+  out_.close();
+}
+
+}  // namespace lanewise

@@ -1,0 +1,177 @@
+#include "plan/item.h"
+
+#include <algorithm>
+
+#include "core/shape.h"
+
+namespace lanewise {
+namespace {
+
+using Form = ArgumentType::Form;
+
+/// Bit d is set if axis d, counted from the last, has size 1 or is not there.
+uint32_t unit_axes(std::span<const int64_t> shape) {
+  uint32_t axes = ~0U;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[shape.size() - 1 - axis] != 1) axes &= ~(1U << axis);
+  }
+  return axes;
+}
+
+/// The axes over which a tensor's gradient is summed. Those that make no difference to this item
+/// are set too, so that items of any rank have one signature.
+uint32_t axes_to_sum(const View& view, const Dimensions& shape, bool is_shared) {
+  const uint32_t own = unit_axes(shape_of(view));
+  const uint32_t repeated = own & ~unit_axes(shape.span());
+  if (is_shared || (own == ~0U && repeated != 0)) return own;
+  return repeated > 1 ? (own & ~1U) | (repeated & 1) : repeated;
+}
+
+View view_of(const Dimensions& shape, const Dimensions& strides, DType dtype, Device device) {
+  return {nullptr,
+          shape.span().data(),
+          strides.span().data(),
+          static_cast<int16_t>(shape.rank()),
+          dtype,
+          true,
+          device};
+}
+
+}  // namespace
+
+void Item::read(const Arguments& arguments, size_t at, const Recording& recording) {
+  position = at;
+  shape = {};
+  inputs_.clear();
+  slots_.clear();
+  for (int slot = 0; slot < arguments.inputs(); ++slot) {
+    if (arguments[slot].size() == 0 || recording.blocks.contains(slot)) continue;
+    const View view = arguments.entry(slot, position).view;
+    if (!view.present()) continue;
+    const auto fits = [&](const View& earlier) {
+      Dimensions both;
+      return arguments.kernel().broadcasts ? broadcast(both, earlier) && broadcast(both, view)
+                                           : std::ranges::equal(shape_of(earlier), shape_of(view));
+    };
+    if (!broadcast(shape, view) || (!inputs_.empty() && !fits(inputs_[0]))) {
+      const size_t k = std::ranges::find_if_not(inputs_, fits) - inputs_.begin();
+      arguments.fail<ValueError>(arguments.label(slot, position), " has shape ", shape_of(view),
+                                 ", but ", arguments.label(slots_[k], position), " has shape ",
+                                 shape_of(inputs_[k]));
+    }
+    slots_.push_back(slot);
+    inputs_.push_back(view);
+  }
+  if (!count_of(shape.span())) {
+    arguments.fail<ValueError>(arguments.label(slots_[0], position), " broadcasts to shape ",
+                               shape.span(), ", which is out of range");
+  }
+  if (inputs_.empty() && !recording.blocks.empty() && arguments.items() > 0) {
+    arguments.fail<ValueError>(arguments.label(recording.blocks.begin()->first, position),
+                               " is read by blocks, but no other tensor says of what shape");
+  }
+}
+
+void Item::add_shapes(const Arguments& arguments, int rank_needed, bool is_derived,
+                      Signature& into) const {
+  // Empty lists have no shapes, and so no axis to miss.
+  into.rank = arguments.items() == 0 ? rank_needed : std::min(shape.rank(), rank_needed);
+  for (int slot = 0; std::cmp_less(slot, arguments.kernel().tensors.size()); ++slot) {
+    ArgumentType& type = into.types[slot];
+    if (type.form < Form::ZeroDim || arguments[slot].size() == 0) continue;
+    const View view = arguments.entry(slot, position).view;
+    type.repeats = axes_to_sum(view, shape, into.is_list && !type.per_item);
+    if (!is_derived) type.repeats &= 1;
+    type.lacks_axes = is_derived && view.rank < shape.rank();
+  }
+}
+
+void Item::fit_by_blocks(const Arguments& arguments, int slot, Extents block) const {
+  const View view = arguments.entry(slot, position).view;
+  const Dimensions grid = grid_of(shape, block);
+  const Dimensions own(shape_of(view));
+  bool fits = own.rank() <= grid.rank();
+  for (int axis = 0; axis < grid.rank(); ++axis) {
+    const bool is_cut = block != Extents() && (axis == 0 || block.along(axis) != 0);
+    fits &= own.axis(axis) == grid.axis(axis) || (own.axis(axis) == 1 && !is_cut);
+  }
+  if (fits) return;
+  arguments.fail<ValueError>(arguments.label(slot, position), " has shape ", shape_of(view),
+                             ", but needs ", grid.span(), ": one element for each ",
+                             block == Extents() ? "element" : "group", " of shape ", shape.span());
+}
+
+void Item::fit_written(const Arguments& arguments, int slot, Extents block) const {
+  if (arguments.items() > 1 && arguments[slot].spread() != Slot::Spread::Items) {
+    arguments.fail<ValueError>(arguments.label(slot, position),
+                               " is one tensor, but needs to be a list of ", arguments.items(),
+                               ", since it is written");
+  }
+  expect_shape(arguments, slot, grid_of(shape, block).span());
+}
+
+void Item::expect_shape(const Arguments& arguments, int slot,
+                        std::span<const int64_t> wanted) const {
+  const View view = arguments.entry(slot, position).view;
+  if (!view.present())
+    arguments.fail<TypeError>(arguments.label(slot, position), " is missing, but must be a tensor");
+  if (!std::ranges::equal(shape_of(view), wanted)) {
+    arguments.fail<ValueError>(arguments.label(slot, position), " has shape ", shape_of(view),
+                               ", but the result has shape ", wanted);
+  }
+}
+
+void Item::describe_result(Arguments& arguments, int slot, const Result& result) const {
+  Slot& fresh = arguments.fresh(slot);
+  if (!result.is_present || result.same_as >= 0) return fresh.describe({});
+  if (result.like >= 0) {
+    const View like = arguments.entry(result.like, position).view;
+    const Dimensions own(shape_of(like));
+    return fresh.describe(
+        view_of(own, strides_like(own, {&like, 1}), result.dtype, arguments.device()));
+  }
+  const Dimensions grid = grid_of(shape, result.domain.extents);
+  const std::span models = result.domain == Scope::element() ? inputs_ : std::span<const View>();
+  fresh.describe(view_of(grid, strides_like(grid, models), result.dtype, arguments.device()));
+}
+
+void Item::fit(Arguments& arguments, const Schedule& schedule, bool is_first) const {
+  for (int slot = 0; std::cmp_less(slot, arguments.kernel().tensors.size()); ++slot) {
+    const Use& use = schedule.uses[slot];
+    if (arguments.items() == 0) break;
+    if (use.is_written) {
+      fit_written(arguments, slot, use.block);
+    } else if (slot < arguments.inputs() ? use.block != Extents() : use.is_read) {
+      const bool is_scalar = slot >= arguments.inputs() &&
+                             count_of(shape_of(arguments.entry(slot, position).view)) == 1;
+      if (!is_scalar) fit_by_blocks(arguments, slot, use.block);
+    }
+  }
+  for (int slot = arguments.first_result(); const Result& result : schedule.results) {
+    const bool is_single = result.like >= 0 && arguments[result.like].spread() == Slot::Spread::One;
+    const bool has_own = result.like >= 0 || !result.domain.is_scalar();
+    if (has_own && (is_single ? is_first : arguments.items() > 0)) {
+      if (arguments.is_new(slot)) {
+        describe_result(arguments, slot, result);
+      } else if (result.like < 0) {
+        fit_written(arguments, slot, result.domain.extents);
+      } else if (result.is_present && result.same_as < 0) {
+        expect_shape(arguments, slot, shape_of(arguments.entry(result.like, position).view));
+      }
+    }
+    ++slot;
+  }
+}
+
+View Item::leader(const Arguments& arguments, const Schedule& schedule) const {
+  // A gradient that draws the forward pass's noise is given that pass's leader.
+  if (std::cmp_less(arguments.inputs(), arguments.kernel().tensors.size())) {
+    const View layout = arguments.entry(arguments.inputs(), position).view;
+    if (layout.present()) return layout;
+  }
+  if (schedule.leader >= 0) return arguments.entry(schedule.leader, position).view;
+  return inputs_.empty() ? View{nullptr, nullptr, nullptr, 0, DType::Float32, true, {}}
+                         : inputs_[0];
+}
+
+}  // namespace lanewise

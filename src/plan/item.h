@@ -1,0 +1,44 @@
+// One place of a call's lists: its shape, and the shapes of what it reads and writes.
+#pragma once
+
+#include <vector>
+
+#include "plan/arguments.h"
+#include "plan/layout.h"
+
+namespace lanewise {
+
+class Item {
+ public:
+  /// Broadcasts the inputs, but for those that `recording` reads by blocks.
+  void read(const Arguments& arguments, size_t position, const Recording& recording);
+
+  /// Adds to a signature what groups and gradients need to know of the shapes.
+  void add_shapes(const Arguments& arguments, int rank_needed, bool is_derived,
+                  Signature& into) const;
+
+  /// Checks the shapes of the tensors that take no part in broadcasting, and describes the new
+  /// ones.
+  void fit(Arguments& arguments, const Schedule& schedule, bool is_first) const;
+
+  /// The tensor whose memory order the elements follow.
+  View leader(const Arguments& arguments, const Schedule& schedule) const;
+
+  /// The slots that were broadcast.
+  const std::vector<int>& slots() const { return slots_; }
+
+  size_t position = 0;
+  Dimensions shape;
+
+ private:
+  void fit_by_blocks(const Arguments& arguments, int slot, Extents block) const;
+  void fit_written(const Arguments& arguments, int slot, Extents block) const;
+  void expect_shape(const Arguments& arguments, int slot, std::span<const int64_t> wanted) const;
+  void describe_result(Arguments& arguments, int slot, const Result& result) const;
+
+  /// The tensors that were broadcast, and their slots.
+  std::vector<View> inputs_;
+  std::vector<int> slots_;
+};
+
+}  // namespace lanewise

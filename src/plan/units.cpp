@@ -1,0 +1,261 @@
+#include "plan/units.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "core/shape.h"
+#include "plan/scratch.h"
+
+namespace lanewise {
+namespace {
+
+constexpr int kWhole = Extents::kWhole;
+/// Pieces of a row are at least 2^8 elements wide, and rows of over 2^14 are all alike.
+constexpr int kNarrowestPiece = 8;
+constexpr int kLongRow = 15;
+/// A size class holds three small numbers.
+constexpr int kDigit = 64;
+
+int log2_ceil(int64_t n) { return n <= 1 ? 0 : std::bit_width(static_cast<uint64_t>(n - 1)); }
+
+bool has_squares(const Stage& stage) {
+  return stage.unit.height != 0 ||
+         std::ranges::any_of(stage.program.operands, [](const OperandFormat& operand) {
+           return operand.extents.height != 0;
+         });
+}
+
+bool is_stored(const Graph& graph, int operand) {
+  for (const Id id : graph.effects()) {
+    if (graph[id].op == Op::Store && std::cmp_equal(graph[id].imm, operand)) return true;
+  }
+  return false;
+}
+
+Access access_of(const Program& program, const Layout& item, int operand, int vector,
+                 bool may_repeat) {
+  const OperandFormat format = program.operands[operand];
+  const int64_t stride = item.strides[0][operand];
+  if (format.bits == 0) return Access::Gather;
+  if (format.extents != Extents() || (stride == 0 && may_repeat)) return Access::Splat;
+  if (stride != 1 || item.sizes[0] % vector != 0 || vector * format.bytes() < 4)
+    return Access::Gather;
+  for (int d = 1; d < item.rank(); ++d) {
+    if (item.strides[d][operand] % vector != 0) return Access::Gather;
+    may_repeat &= item.strides[d][operand] == 0;
+  }
+  return may_repeat ? Access::Repeated : Access::Vector;
+}
+
+/// False if some tensor is left to be gathered.
+bool choose_access(const Stage& stage, std::span<const Layout> items, Walk& walk) {
+  const Program& program = stage.program;
+  bool all_fast = true;
+  walk.access.clear();
+  for (int operand = 0; std::cmp_less(operand, program.operands.size()); ++operand) {
+    const bool may_repeat = !is_stored(program.graph, operand);
+    Access common = access_of(program, items[0], operand, walk.vector, may_repeat);
+    for (const Layout& item : items.subspan(1)) {
+      const Access own = access_of(program, item, operand, walk.vector, may_repeat);
+      if (own != common)
+        common = std::max(own, common) == Access::Repeated ? Access::Vector : Access::Gather;
+    }
+    if (common == Access::Repeated && stage.unit.height != 0) common = Access::Vector;
+    all_fast &= common != Access::Gather || program.operands[operand].bits == 0;
+    walk.access.push_back(common);
+  }
+  return all_fast;
+}
+
+/// The narrowest of a program's blocks and the widest short one, as log2.
+std::pair<int, int> widths_of_blocks(const Graph& graph) {
+  std::pair<int, int> widths{kWhole, 0};
+  for (Id id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (!node.scope.is_local()) continue;
+    widths.first = std::min<int>(widths.first, node.scope.extents.width);
+    // Longer ones are the unit itself, or are only loaded and may reach beyond it.
+    if (node.scope.extents.width <= kShortRun)
+      widths.second = std::max<int>(widths.second, node.scope.extents.width);
+  }
+  return widths;
+}
+
+/// As many elements as make 16 bytes of the widest tensor that streams from memory.
+void choose_vector(const Stage& stage, std::span<const Layout> items, int widest, Walk& walk) {
+  constexpr int kShortest = 4;
+  const int most = 1 << std::min({widths_of_blocks(stage.program.graph).first, widest, 4});
+  walk.vector = std::min(kShortest, most);
+  if (!choose_access(stage, items, walk)) return;
+  int bytes = 1;
+  for (size_t k = 0; k < walk.access.size(); ++k) {
+    const Field field = stage.fields[k];
+    const bool streams = walk.access[k] == Access::Vector && field.source == Field::Source::Slot;
+    if (streams) bytes = std::max(bytes, stage.program.operands[k].bytes());
+  }
+  Walk longer = walk;
+  longer.vector = std::clamp(16 / bytes, walk.vector, stage.has_columns ? std::min(most, 8) : most);
+  if (choose_access(stage, items, longer)) walk = longer;
+}
+
+/// The widest pieces, up to 2^most, that leave at most an eighth of the threads idle.
+int choose_piece(std::span<const Layout> items, int least, int most) {
+  const auto wastes = [&](int width) {
+    double used = 0;
+    double idle = 0;
+    for (const Layout& item : items) {
+      const int64_t spare = (pieces(item.sizes[0], int64_t{1} << width) << width) - item.sizes[0];
+      used += static_cast<double>(item.count);
+      idle += static_cast<double>(spare) * static_cast<double>(item.height * item.planes);
+    }
+    return idle > used / 8;
+  };
+  while (most > least && wastes(most)) --most;
+  return std::max(most, least);
+}
+
+/// Shares a unit of `vectors` among threads that hold `wanted` each if that fits, and at most
+/// `most`.
+void share_unit(int64_t vectors, int wanted, int most, Units& units) {
+  units.is_resident = pieces(vectors, kWorkgroup) <= most;
+  units.threads = kWorkgroup;
+  units.vectors = wanted;
+  if (!units.is_resident) return;
+  // The threads of a unit should still move whole sectors of memory together.
+  constexpr int64_t kFewest = 4;
+  const auto threads_for = [&](int64_t each) {
+    return std::bit_ceil<uint64_t>(pieces(vectors, each));
+  };
+  units.threads = static_cast<int>(std::clamp<int64_t>(
+      threads_for(wanted), std::min<int64_t>(kFewest, threads_for(1)), kWorkgroup));
+  units.vectors = static_cast<int>(pieces(vectors, units.threads));
+  // Half the threads, with one vector more than that, may fit a width like 2,304 more closely.
+  const int64_t each = pieces(vectors, std::max(units.threads / 2, 1));
+  if (each < 2 * units.vectors && each <= std::min(most, std::max(wanted + 1, 3)) &&
+      units.threads > kFewest) {
+    units.threads /= 2;
+    units.vectors = static_cast<int>(each);
+  }
+}
+
+}  // namespace
+
+Layout lay_out_rows(const Stage& stage, const Dimensions& shape,
+                    std::span<const Dimensions> strides, const Order& order,
+                    int& square_dimension) {
+  const int rank = shape.rank();
+  const auto strides_along = [&](int axis) {
+    std::vector<int64_t> all;
+    for (const Dimensions& each : strides) all.push_back(axis < rank ? each.axis(axis) : 0);
+    return all;
+  };
+  // The rows of a plane come first: those that a column sums, or those that squares span.
+  const bool is_free = !stage.has_columns && stage.unit.height == 0;
+  const auto is_in_plane = [&](int axis) {
+    return is_free || (stage.has_columns ? axis < kMaxRank && (stage.column_axes >> axis & 1) != 0
+                                         : axis == 1);
+  };
+  std::vector<int> axes;
+  for (int i = 0; i < rank; ++i) {
+    if (const int axis = is_free ? rank - 1 - order[i] : i; axis > 0) axes.push_back(axis);
+  }
+  std::ranges::stable_partition(axes, is_in_plane);
+
+  Layout item{.count = count_of(shape.span()).value_or(0), .height = 1, .planes = 1};
+  if (stage.has_columns) item.band = band_for(shape);
+  item.add_dimension(shape.axis(0), strides_along(0), false);
+  square_dimension = 0;
+  for (const int axis : axes) {
+    (is_in_plane(axis) ? item.height : item.planes) *= shape.axis(axis);
+    const bool is_square = axis == 1 && has_squares(stage);
+    if (shape.axis(axis) == 1 && !is_square) continue;
+    const bool may_merge = item.rank() > 1 && !is_square && square_dimension != item.rank() - 1;
+    item.add_dimension(shape.axis(axis), strides_along(axis), may_merge);
+    if (is_square) square_dimension = item.rank() - 1;
+  }
+  if (item.rank() == 1) item.add_dimension(1, strides_along(rank), false);
+  return item;
+}
+
+int size_class(const Stage& stage, const Layout& item, int square_dimension) {
+  const Extents unit = stage.unit;
+  const int widest = unit == Extents()      ? kNarrowestPiece
+                     : unit.width == kWhole ? kLongRow
+                                            : unit.width;
+  const int width = std::min(log2_ceil(item.sizes[0]), widest);
+  const int height = std::min<int>(log2_ceil(item.height), unit.height);
+  return (square_dimension * kDigit + height) * kDigit + width;
+}
+
+Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_class) {
+  Walk walk;
+  Units& units = walk.units;
+  int64_t widest = 1;
+  int64_t tallest = 1;
+  for (const Layout& item : items) {
+    widest = std::max(widest, item.sizes[0]);
+    tallest = std::max(tallest, item.height);
+    walk.rank = std::max(walk.rank, item.rank());
+    walk.wide |= item.needs_64_bits();
+  }
+  choose_vector(stage, items, size_class % kDigit, walk);
+  units.square_dimension = size_class / kDigit / kDigit;
+  units.has_whole_vectors = std::ranges::all_of(
+      items, [&](const Layout& item) { return item.sizes[0] % walk.vector == 0; });
+
+  // Memory stays busy with four loads in flight for each thread; registers bound what it can keep.
+  int vector_bytes = 0;
+  for (size_t k = 0; k < walk.access.size(); ++k) {
+    const bool is_kept =
+        walk.access[k] != Access::Splat && !is_stored(stage.program.graph, static_cast<int>(k));
+    if (is_kept && walk.access[k] != Access::Repeated)
+      vector_bytes += walk.vector * std::max(stage.program.operands[k].bytes(),
+                                             walk.access[k] == Access::Gather ? 4 : 0);
+  }
+  int in_flight = vector_bytes <= 32 ? 4 : vector_bytes <= 64 ? 2 : 1;
+  const int most = std::clamp(
+      std::min(256 / std::max(vector_bytes, 1), (stage.has_columns ? 32 : 64) / walk.vector),
+      in_flight, 8);
+  const bool has_rows = stage.unit.height == 0 && tallest >= in_flight;
+
+  const int log2_vector = log2_ceil(walk.vector);
+  if (stage.unit == Extents()) {
+    const int full = log2_ceil(widest);
+    const int least =
+        std::min(std::max(widths_of_blocks(stage.program.graph).second, kNarrowestPiece), full);
+    const int filling =
+        log2_ceil(kWorkgroup * walk.vector * (has_rows || stage.has_columns ? 1 : in_flight));
+    units.extents.width =
+        choose_piece(items, std::max(least, log2_vector), std::min(filling, full));
+  } else {
+    units.extents = {
+        static_cast<uint8_t>(stage.unit.width == kWhole ? kWhole : size_class % kDigit),
+        static_cast<uint8_t>(size_class / kDigit % kDigit)};
+  }
+  const int64_t elements = units.extents.width == kWhole
+                               ? widest
+                               : int64_t{1} << (units.extents.width + units.extents.height);
+  walk.wide |= elements >= int64_t{1} << 30;
+  // What is computed for each unit is computed by each of its threads, so fewer threads cost less.
+  // But each vector of a row has column sums of its own, for which there are only so many
+  // registers.
+  int wanted = has_rows && stage.unit == Extents() ? 1
+               : stage.has_columns                 ? std::min(in_flight, 2)
+                                                   : in_flight;
+  // A piece of a long unit must hold whole runs.
+  const int least = std::max((1 << kShortRun) / (kWorkgroup * walk.vector), 1);
+  share_unit(pieces(elements, walk.vector), wanted, std::max(most, least), units);
+  if (!units.is_resident) units.vectors = std::max(in_flight, least);
+  if (has_rows)
+    units.rows = static_cast<int>(std::bit_floor<unsigned>(std::max(in_flight / units.vectors, 1)));
+  return walk;
+}
+
+Tasks::Tasks(const Units& units, const Layout& item)
+    : band(item.band != 0 ? item.band : int64_t{units.rows} << units.extents.height),
+      across(units.extents.count_along(0, item.sizes[0])),
+      down(pieces(item.height, band)),
+      count(across * down * item.planes) {}
+
+}  // namespace lanewise

@@ -1,0 +1,103 @@
+#include "schedule/lower_reductions.h"
+
+#include "ir/convert.h"
+#include "ir/program.h"
+#include "ir/traced.h"
+
+namespace lanewise {
+namespace {
+
+using traced::Traced;
+
+/// Whether an element is the first of its group, which must be a block.
+Id is_first_of(Graph& graph, Extents block) {
+  const auto offset = [&](int axis) {
+    const auto index = Traced<int64_t>::of(graph.leaf(Op::Index, DType::Int64, axis));
+    return index & ((int64_t{1} << block.along(axis)) - 1);
+  };
+  return ((block.height == 0 ? offset(0) : offset(0) | offset(1)) == 0).id;
+}
+
+/// `node` reduces `x`, which is in `graph`.
+Id in_steps(Graph& graph, const Node& node, Id x, Scope from) {
+  const DType type = graph[x].type;
+  const auto step = [&](Id terms, Scope each, Scope to, uint64_t number = 0) {
+    return graph.add(
+        {node.op, type, {terms, graph.leaf(Op::Each, DType::Bool, 0, each), kNone}, number, to});
+  };
+  const Scope to = node.scope;
+  const Scope elements = Scope::element();
+  if (from == to) return x;
+  if (to.is_local()) {
+    // Zeros change nothing in a balanced tree, so a block's value can stand at its first element.
+    if (from != elements && node.op == Op::Sum) {
+      x = graph.add(Op::Select, type, is_first_of(graph, from.extents), x, graph.constant(type, 0));
+    }
+    return step(x, elements, to);
+  }
+  // What is known only in logical order cannot be cut into chunks of memory order.
+  const bool by_runs = to.is_scalar() && graph[x].is_grouped;
+  if (from == elements && (by_runs || to.extents.width == Extents::kWhole)) {
+    from = Scope::group(by_runs ? Extents{kShortRun} : Extents::row());
+    x = step(x, elements, from);
+  }
+  return step(x, from, to, node.imm);
+}
+
+// Maxima are taken over unsigned keys that sort as the values do: no order of visits, and no
+// device's idea of NaN or -0, can change the result.
+template <class Word>
+Id largest_float(Graph& graph, const Node& node, Scope from) {
+  using Key = Traced<Word>;
+  const auto largest = [&](Key keys) { return Key::of(in_steps(graph, node, keys.id, from)); };
+  const auto as_float = [&](Key bits) { return graph.add(Op::Bitcast, node.type, bits.id); };
+  const Key bits = Key::of(node.in[0]);
+  if (graph[narrowest(graph, node.in[0])].op == Op::Abs) return as_float(largest(bits));
+
+  // Subtracting -inf's key makes it zero, and wraps the negative NaNs to the top.
+  const FloatFormat format = float_format(node.type);
+  const auto sign = static_cast<Word>(format.sign_bit());
+  const auto lowest = static_cast<Word>(format.min_normal_code() - 1);
+  const Key key = largest(select(bits >= sign, ~bits, bits ^ sign) - lowest) + lowest;
+  return as_float(select(key >= sign, key ^ sign, ~key));
+}
+
+Id lowered(Graph& graph, const Node& node) {
+  const traced::Target target(graph);
+  const Scope from = graph[node.in[1]].scope;
+  if (node.op == Op::Largest && is_float(node.type)) {
+    return (node.type == DType::Float64 ? largest_float<uint64_t>
+                                        : largest_float<uint32_t>)(graph, node, from);
+  }
+  const Id reduced = in_steps(graph, node, node.in[0], from);
+  // Whether a tree was padded with zeros would show in the sign of a zero, which this takes away.
+  const bool may_be_padded = is_float(node.type) && !node.scope.is_scalar();
+  return may_be_padded ? graph.add(Op::Add, node.type, reduced, graph.constant(node.type, 0))
+                       : reduced;
+}
+
+}  // namespace
+
+void lower_reductions(Trace& trace, bool keeps_totals) {
+  std::vector<Id*> places;
+  for (Effect& each : trace.effects) places.insert(places.end(), {&each.value, &each.condition});
+  for (Requirement& each : trace.requirements) {
+    places.insert(places.end(), {&each.condition, &each.subject});
+  }
+  if (trace.skip != kNone) places.push_back(&trace.skip);
+
+  std::vector<Id> roots;
+  for (const Id* place : places) roots.push_back(*place);
+  for (Id id = 0; keeps_totals && id < trace.graph.size(); ++id) {
+    const Node& node = trace.graph[id];
+    if (is_reduction(node.op) && node.scope == Scope::call()) roots.push_back(id);
+  }
+  Graph graph;
+  const std::vector<Id> copies = rewrite(trace.graph, roots, [&](Id, const Node& node) {
+    return is_reduction(node.op) ? lowered(graph, node) : graph.add(node);
+  });
+  for (size_t k = 0; k < places.size(); ++k) *places[k] = copies[k];
+  trace.graph = std::move(graph);
+}
+
+}  // namespace lanewise

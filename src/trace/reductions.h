@@ -1,0 +1,25 @@
+// From the reductions that a body asks for to nodes that say which elements they take.
+#pragma once
+
+#include "trace/trace.h"
+
+namespace lanewise {
+
+/// What a value has one element for, when it is a result or is reduced. A reduction's value keeps
+/// its scope. Anything else is broadcast to the elements, as a call's inputs are.
+Scope domain_of(const Node& node);
+
+/// Adds a Sum or a Largest that takes `x` once for each part of `from`, and gives a value for each
+/// part of `to`.
+Id reduce(Op op, Id x, Scope from, Scope to);
+
+/// How many terms such a reduction takes, as a float of `type`.
+Id count_terms(Scope from, Scope to, DType type);
+
+/// Adds what a request means for the signature of the current trace.
+Id resolve(const Request& request, Id x);
+
+/// An axis as the engine counts it, from the last. Refuses one that the item lacks.
+int resolve_axis(int64_t axis);
+
+}  // namespace lanewise
