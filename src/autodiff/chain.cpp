@@ -97,8 +97,9 @@ void Chain::pass_through_reduction(Id id) {
     // Ties share it evenly.
     const Value is_largest = value_of(terms) == value_of(id);
     const Value one_each = as(is_largest, node.scope.is_local() ? node.type : DType::Int64);
-    share =
-        where(is_largest, share / value_of(reduce(Op::Sum, one_each.node(), from, node.scope)), 0);
+    const Value ties = value_of(reduce(Op::Sum, one_each.node(), from, node.scope));
+    // An empty group has none, and the next derivative would be 0 / 0.
+    share = where(is_largest, share / where(ties == 0, 1, ties), 0);
   }
   add(terms, from, share);
 }
@@ -106,11 +107,17 @@ void Chain::pass_through_reduction(Id id) {
 void Chain::run() {
   for (Id id = static_cast<Id>(sums_.size()) - 1; id >= 0; --id) {
     const Node node = graph_[id];
-    if (is_leaf(node.op) || (sums_[id].empty() && !expected_[id])) continue;
+    const bool is_reached = !sums_[id].empty() || expected_[id];
     if (is_reduction(node.op)) {
-      pass_through_reduction(id);
+      // A total's shares and its ties keep their two numbers even where they are not made, so that
+      // no item adds its own to another total's.
+      uint64_t& totals = Trace::current().totals;
+      const uint64_t next = totals + (node.scope.per_item ? 0 : 2);
+      if (is_reached) pass_through_reduction(id);
+      totals = next;
       continue;
     }
+    if (is_leaf(node.op) || !is_reached) continue;
     if (expected_[id]) std::ranges::for_each(node.in, [&](Id in) { expect(in); });
     // Where a group's value is used, its shares are summed at once, so that the rest of their way
     // is taken once for each group. Scalars and inputs leave that to the end: one sum serves all.

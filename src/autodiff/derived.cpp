@@ -42,11 +42,15 @@ std::vector<Id> totals_in(const Graph& graph) {
   return totals;
 }
 
-/// Marks the nodes on which something that differs by item depends.
-std::vector<bool> used_by_items(const Graph& graph) {
+/// Marks the nodes on which an item's own values, terms or results depend.
+std::vector<bool> used_by_items(const Graph& graph, std::span<const Output> outputs) {
   std::vector<Id> roots;
   for (Id id = 0; id < graph.size(); ++id) {
     if (graph[id].scope.per_item) roots.push_back(id);
+    if (is_reduction(graph[id].op)) roots.push_back(graph[id].in[0]);
+  }
+  for (const Output& each : outputs) {
+    if (each.value.present() && each.domain.per_item) roots.push_back(each.value.node());
   }
   return graph.needed_by(roots);
 }
@@ -101,7 +105,7 @@ std::vector<Output> differentiate(Cache& forward, const std::vector<bool>& wante
   Chain chain(sources, has_groups);
   // A backward kernel has dropped what this item did not need, so it cannot show what others do.
   if (forward.is_derived()) {
-    const std::vector<bool> used = used_by_items(trace.graph);
+    const std::vector<bool> used = used_by_items(trace.graph, outputs);
     for (const Id total : totals) {
       if (used[total]) chain.expect(total);
     }
@@ -194,7 +198,7 @@ Needs find_needs(Cache& backward, const Batch& batch, const Arguments& arguments
   const size_t tensors = arguments.kernel().tensors.size();
   const auto first_scalar = static_cast<int>(backward.definition.tensors.size());
   Signature signature = batch.signature;
-  signature.is_list = false;
+  signature.is_list = arguments.is_list();
   signature.types.resize(skip_slot(arguments.kernel()));
   signature.types.insert(signature.types.begin() + static_cast<ptrdiff_t>(tensors),
                          first_scalar - tensors, ArgumentType());

@@ -22,6 +22,22 @@ void refuse_use_of_columns(const Graph& graph, const Node& node) {
   }
 }
 
+/// Once items use totals, each may use another than the next, and all must still add to every one.
+void keep_totals_if_items_use_any(const Graph& graph, std::vector<Id>& roots) {
+  const std::vector<bool> needed = graph.needed_by(roots);
+  const auto is_from_total = [&](Id id) {
+    return id != kNone && graph[id].scope == Scope::call() && graph[id].depth > 0;
+  };
+  std::vector<Id> totals;
+  bool is_used = false;
+  for (Id id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.op == Op::Request && is_from_total(id)) totals.push_back(id);
+    is_used |= needed[id] && node.scope.per_item && std::ranges::any_of(node.in, is_from_total);
+  }
+  if (is_used) roots.insert(roots.end(), totals.begin(), totals.end());
+}
+
 }  // namespace
 
 Signature Recording::key(const Definition& kernel, const Signature& signature, int first_scalar) {
@@ -69,6 +85,7 @@ std::vector<Value> Recording::replay(int first_scalar, bool with_effects) const 
     }
     if (skip != kNone) roots.push_back(skip);
   }
+  keep_totals_if_items_use_any(graph, roots);
   std::vector<Id> copies(graph.size(), kNone);
   rewrite(graph, roots, [&](Id id, Node node) {
     refuse_use_of_columns(trace.graph, node);

@@ -56,6 +56,19 @@ def test_an_item_adds_to_a_total_that_it_uses_in_another_round(device):
     assert numbers([*ys, total]) == [[0.25], [0.75], 13]
 
 
+def test_items_that_choose_between_totals_get_whole_ones(torch_device):
+    @lw.kernel
+    def choose(x, *, first):
+        a, b = lw.sum(x), lw.sum(x * x)
+        return x * (a if first else b)
+
+    xs = [torch.tensor(x, device=torch_device, requires_grad=True) for x in ([1.0, 2], [3.0, 4])]
+    ys = choose(xs, first=[True, False])
+    assert [y.tolist() for y in ys] == [[10, 20], [90, 120]]
+    with pytest.raises(TypeError, match=r"x\[1\] gives other kinds of results or totals"):
+        sum(ys).sum().backward()
+
+
 def test_a_total_of_empty_lists(device):
     out = tuple(scalar(7, device) for _ in range(3))
 

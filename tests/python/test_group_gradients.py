@@ -239,6 +239,30 @@ def test_a_list_whose_items_differ_in_what_they_need_of_a_total(torch_device):
     assert gradgradcheck(some, inputs)
 
 
+def test_a_total_that_needs_no_gradient_beside_an_unused_item(torch_device):
+    xs = [leaf(3, torch_device, F64, k) for k in range(2)]
+    w = leaf(3, torch_device, F64, 2).detach()
+    ys = lw.kernel(lambda x, w: x * lw.mean(w))(xs, w)
+    assert_close(torch.autograd.grad(ys[1].sum(), xs[1])[0], w.mean().expand(3))
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_second_gradient_that_only_some_items_owe_to_a_total(torch_device, is_shared):
+    kernel = lw.kernel(lambda x, w: (x * lw.tanh(lw.mean(w)), x * w))
+
+    def some(a, b, v, w):
+        scaled, products = kernel([a, b], w if is_shared else [v, w])
+        return scaled[0], products[1]
+
+    assert gradgradcheck(some, [leaf(3, torch_device, F64, k) for k in range(4)])
+
+
+def test_the_largest_of_an_empty_row_has_a_second_gradient(torch_device):
+    x, seed = leaf((2, 0), torch_device), leaf((2, 1), torch_device)
+    [first] = torch.autograd.grad(lw.amax(x, axis=-1), x, seed, create_graph=True)
+    assert torch.autograd.grad(first.sum(), seed)[0].tolist() == [[0], [0]]
+
+
 @pytest.mark.parametrize("group", [{}, {"axis": -1}, {"axis": 0}, {"block": 4}], ids=str)
 @pytest.mark.parametrize("name", ["sum", "mean", "amax", "amin"])
 def test_reductions_called_on_tensors(torch_device, name, group):
