@@ -394,6 +394,10 @@ Schedule make_schedule(std::span<const Output> outputs, int first_result, Varian
   schedule.ending = ending_of(trace.graph, effects);
 
   const bool has_items = variant != Variant::NoItems;
+  // An empty list of scalars has no place for a total.
+  std::erase_if(effects, [&](const Sink& sink) {
+    return !has_items && trace.is_scalar(sink.slot) && trace.types[sink.slot].per_item;
+  });
   const bool must_carry =
       variant == Variant::Lockstep ||
       std::ranges::any_of(effects, [&](const Sink& sink) { return is_early(trace, sink); });

@@ -81,6 +81,16 @@ def test_a_total_of_empty_lists(device):
     assert numbers(out) == [0, 5, -np.inf]
 
 
+def test_an_empty_list_takes_no_total(device):
+    @lw.kernel
+    def kernel(x, *, each, flags):
+        lw.assign(each, lw.sum(x) + 1)
+        lw.raise_if(lw.sum(x) == 0, flags)
+        return lw.sum(x)
+
+    assert numbers([kernel([], each=[], flags=[], out=scalar(7, device))]) == [0]
+
+
 def test_every_stage_reads_a_scalar_as_it_was(device):
     @lw.kernel
     def raised(x, *, flag):
