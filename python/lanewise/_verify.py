@@ -90,7 +90,7 @@ def _below(limit: int) -> Callable[[str], int]:
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    verify = commands.add_parser("verify", help="hold casts and functions to an oracle")
+    verify = commands.add_parser("verify", help="hold casts, functions and groups to an oracle")
     verify.set_defaults(run=_verify)
     add = verify.add_argument
     add("pattern", nargs="?", default="", help="a part of the cases' names; * and ? are wildcards")

@@ -6,6 +6,7 @@
 
 #include "lanewise/activations.h"
 #include "tools/catalogue/digest.h"
+#include "tools/catalogue/group_check.h"
 
 namespace lanewise::verify {
 namespace {
@@ -71,9 +72,46 @@ TEST(Catalogue, TheScreenChangesNoReport) {
   }
 }
 
+/// Holds a formula to the sums of rows.
+Report as_row_sums(const std::function<Value(Value)>& formula) {
+  const Kernel faulty = kernel("faulty", {"x"}, formula);
+  const auto run = [&](std::span<const Tensor> in) { return faulty({in[0]}); };
+  const auto sums = [](std::span<const Matrix> in) {
+    return std::vector{oracle::sums(in[0], {1, 13})};
+  };
+  return run_on(Device(), GroupCheck{"rows", {{50, 13}}, run, sums}, {});
+}
+
+uint64_t mismatches(const Report& report, InputClass among) {
+  return report.by_class[static_cast<int>(among)].mismatches;
+}
+
+TEST(Catalogue, AGroupCheckFindsEachKindOfFault) {
+  EXPECT_TRUE(as_row_sums([](Value x) { return sum(x, kRow); }).passed());
+
+  const Report reordered = as_row_sums([](Value x) {
+    const Value is_odd = (index(-1) & 1) == 1;
+    return sum(where(is_odd, x, 0), kRow) + sum(where(is_odd, 0, x), kRow);
+  });
+  EXPECT_GT(mismatches(reordered, InputClass::Ordinary), 0U);
+
+  const Report flushing =
+      as_row_sums([](Value x) { return sum(where(abs(x) < 0x1p-126, 0, x), kRow); });
+  EXPECT_EQ(mismatches(flushing, InputClass::Subnormal), 50U);
+  EXPECT_EQ(flushing.mismatches(), 50U);
+
+  const Report hiding = as_row_sums([](Value x) { return sum(where(isnan(x), 0, x), kRow); });
+  EXPECT_GT(mismatches(hiding, InputClass::NaN), 0U);
+
+  const Report one_row = as_row_sums([](Value x) { return sum(x + (index(0) == 7), kRow); });
+  ASSERT_FALSE(one_row.failures.empty());
+  for (const Observation& failure : one_row.failures) EXPECT_EQ(failure.operands[1].bits, 7U);
+}
+
 // The builds that have no Python, for Arm among them, get their share of the verifier here.
 TEST(Catalogue, TheCpuPassesAThinSweep) {
-  for (const char* pattern : {"pinned/", "quantiz", "cast/float32/", "cast/*/bfloat16/"}) {
+  for (const char* pattern :
+       {"pinned/", "quantiz", "cast/float32/", "cast/*/bfloat16/", "group/"}) {
     const std::vector<Report> reports = run_cases({pattern}, quick());
     EXPECT_FALSE(reports.empty());
     for (const Report& report : reports) EXPECT_TRUE(report.passed()) << to_table({&report, 1});

@@ -17,7 +17,7 @@ from lanewise._cli import main
 from support import description, has_float64, is_thinned
 
 ROOT = Path(__file__).parents[2]
-# Each kind of cast, and the CPU's bits for every function.
+# Each kind of cast, the CPU's bits for every function, and some groups.
 THINNED_SWEEP = [
     "cast/float32/*float16/",
     "cast/float32/float8_e4m3fn/",
@@ -28,6 +28,8 @@ THINNED_SWEEP = [
     "cast/float64/uint64/",
     "cast/int64/float32/",
     "pinned/*/float32",
+    "group/row/*/float32/unaligned",
+    "group/gradient/",
 ]
 
 
@@ -51,6 +53,7 @@ def test_the_quick_sweep_passes(verify, device):
     by_name = {report["name"]: report for report in reports}
     assert len(by_name) == len(reports)
     assert sum(name.startswith("cast/") for name in by_name) == 17 * 17 * 5 * 2
+    assert sum(name.startswith("group/") for name in by_name) == 14
     assert all(report["passed"] and report["checked"] >= 256 for report in reports)
     coverage = [by_name[f"relu/float{bits}"]["coverage"] for bits in (16, 32, 64)]
     assert coverage == ["exhaustive", "thinned", "sampled"]
@@ -75,6 +78,14 @@ def test_a_full_sweep_is_judged_by_its_digest(verify, device):
     (report,) = verify("cast/float32/bfloat16/stochastic/", "--json", "--device", device)
     assert report["checked"] == 2**32
     assert report["digest"]["result"] == report["digest"]["expected"]
+
+
+def test_groups_pass_in_every_dtype_and_layout(verify):
+    reports = verify("group/", "--json")
+    assert len(reports) == 14 * 3 * 4
+    for report in reports:
+        assert report["by_class"]["subnormal"]["checked"] > 0
+        assert report["by_class"]["nan"]["checked"] + report["by_class"]["out_of_range"]["checked"]
 
 
 def test_options_reach_the_sweep(verify):

@@ -17,6 +17,7 @@ std::vector<Job> matching_jobs(const Selection& selection, const Options& option
     add_bit_moves(catalogue);
     add_functions(catalogue);
     add_pinned(catalogue);
+    add_groups(catalogue);
   }
   return std::move(catalogue.jobs);
 }

@@ -35,6 +35,7 @@ void add_casts(Catalogue& catalogue);
 void add_bit_moves(Catalogue& catalogue);
 void add_functions(Catalogue& catalogue);
 void add_pinned(Catalogue& catalogue);
+void add_groups(Catalogue& catalogue);
 
 /// Each function, with the scalars that the catalogue gives it.
 std::vector<Call> all_calls();
