@@ -10,41 +10,13 @@
 #include <thread>
 #include <vector>
 
-#include "lanewise/lanewise.h"
+#include "every_device.h"
 
 namespace {
 
-namespace lw = lanewise;
-using Floats = std::vector<float>;
-using List = std::vector<lw::Tensor>;
+class Engine : public OnDevice {};
 
-class Engine : public testing::TestWithParam<lw::Device> {
- protected:
-  static lw::Tensor put(const Floats& values) {
-    const lw::Tensor host =
-        lw::Tensor::empty({static_cast<int64_t>(values.size())}, lw::DType::Float32);
-    std::ranges::copy(values, static_cast<float*>(host.data()));
-    return host.to(GetParam());
-  }
-
-  static Floats read(const lw::Tensor& tensor) {
-    const lw::Tensor host = tensor.to(lw::Device());
-    const auto* first = static_cast<const float*>(host.data());
-    return {first, first + host.size()};
-  }
-};
-
-INSTANTIATE_TEST_SUITE_P(EveryDevice, Engine, testing::ValuesIn(lw::devices()));
-
-template <class Call>
-std::string refusal(Call call) {
-  try {
-    call();
-  } catch (const std::invalid_argument& error) {
-    return error.what();
-  }
-  return "not refused";
-}
+ON_EVERY_DEVICE(Engine);
 
 TEST_P(Engine, EachTwinWritesWhatItsActivationReturns) {
   const Floats values{-7, -2, -0.25, 0.75, 2, 7};

@@ -7,11 +7,13 @@
 #include <cstring>
 #include <random>
 
+#include "codegen/dialect.h"
 #include "core/backend.h"
 #include "ir/lower.h"
 #include "ir/machine_type.h"
 #include "ir/program.h"
 #include "math/function_list.h"
+#include "plan/planner.h"
 
 namespace lanewise {
 namespace {
@@ -225,6 +227,42 @@ TEST(Flaws, CorrectedComparisonsWithAConstantGiveTheHostsAnswer) {
       const Graph corrected = correct(graph, flaws);
       for (const uint64_t x : edges) {
         EXPECT_EQ(device.run(corrected, &x), host.run(graph, &x)) << k << " " << std::hex << x;
+      }
+    }
+  }
+}
+
+/// As Backend::emit, for a device whose addition flushes if that is the target.
+std::string source_for(const Program& program, std::string_view target) {
+  const Dialect dialect{.prelude = "",
+                        .entry = [](std::string_view, int) { return "run() {\n"; },
+                        .native = [](const Graph&, const Node&) { return Helper{}; },
+                        .flaws = target == "flushing" ? flaws_of({}, {Op::Add}) : Flaws()};
+  return print(program, dialect).text;
+}
+
+// Groups.SumsKeepSubnormalTerms runs such sums.
+TEST(Flaws, PrintedSumsCallTheCorrectedAdditionWhereAdditionFlushes) {
+  const Backend printer{"printer", 0, nullptr, nullptr, source_for};
+  const std::array kernels{
+      kernel("total", {"x"}, [](Value x) { return sum(x); }),
+      kernel("rows", {"x"}, [](Value x) { return sum(x, kRow); }),
+      kernel("columns", {"x"}, [](Value x) { return sum(x, Group::axis(0)); })};
+  for (const auto& [type, call] :
+       {std::pair(DType::Float32, "= add_f32("), std::pair(DType::Float64, "= add_f64(")}) {
+    const Tensor x = Tensor::zeros({100, 300}, type);
+    const std::array arguments{Argument(x)};
+    for (const Kernel& each : kernels) {
+      Plan plan;
+      plan.bind(each, {.arguments = arguments,
+                       .allocate = [result = Tensor::zeros({300}, type)](
+                                       size_t, size_t, const View&) { return result.data(); }});
+      for (const std::string_view target : {"flushing", "sound"}) {
+        const std::vector<std::string> sources = plan.state().emit(printer, target);
+        ASSERT_FALSE(sources.empty());
+        for (const std::string& source : sources) {
+          EXPECT_EQ(source.find(call) != std::string::npos, target == "flushing") << source;
+        }
       }
     }
   }
