@@ -17,7 +17,6 @@ namespace traced {
 #include "math/cast-inl.h"
 #include "math/functions-inl.h"
 #include "math/piecewise-inl.h"
-#include "math/squares-inl.h"
 
 template <class To, class From>
 Id expand_cast(const Node& node, CastSpec spec) {

@@ -11,9 +11,6 @@
   X(threshold, 3)             \
   X(leaky_relu, 2)            \
   X(hardshrink, 2)            \
-  X(small_square, 1)          \
-  X(middle_square, 1)         \
-  X(large_square, 1)          \
   X(exp, 1)                   \
   X(expm1, 1)                 \
   X(log, 1)                   \
@@ -43,19 +40,6 @@ enum class Function : uint8_t {
   LANEWISE_FUNCTIONS(LANEWISE_ENUMERATOR)
 #undef LANEWISE_ENUMERATOR
 };
-
-/// Magnitudes below and above these bounds are scaled up and down before they are squared, so that
-/// no square is subnormal, and 2^40 of the largest do not overflow.
-struct SquareClasses {
-  double small_below;
-  double large_above;
-  double scale;
-};
-
-constexpr SquareClasses square_classes(int bytes) {
-  return bytes == 8 ? SquareClasses{0x1p-480, 0x1p480, 0x1p600}
-                    : SquareClasses{0x1p-50, 0x1p40, 0x1p90};
-}
 
 /// The shorter form that serves a float32 result which is at once rounded to 16 or 8 bits.
 constexpr Function brief_form(Function function) {

@@ -81,6 +81,45 @@ def test_a_lone_element_of_any_size_is_the_norm(device):
     assert_same_bits(norms.numpy(), abs(sizes))
 
 
+@lw.kernel
+def sums_by_size(x, y):
+    outlier = abs(x) > 100
+    kept = lw.where(outlier, 0, x)
+    lw.assign(x, y + 1)
+    return (
+        kept * 2,
+        lw.sum(lw.where(outlier, y, 0)),
+        lw.sum(kept * y),
+        lw.sum(lw.where(outlier, x, 1)),
+        lw.sum(lw.where(abs(kept) < 0.01, 1.0, y)),
+    )
+
+
+@lw.kernel
+def small_ones(x):
+    small = abs(x) < 1e-6
+    return lw.sum(lw.where(small, x, 0)), lw.sum(lw.where(small, 1.0, x)), lw.sum(abs(x))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("target", lw.simd_targets())
+def test_sums_that_few_tiles_add_to(cpu_settings, target, dtype):
+    """The CPU leaves such a sum out of a tile that has nothing for it."""
+    lw.set_simd_target(target)
+    x, y = np.random.default_rng(5).normal(size=(2, 20_011)).astype(dtype)
+    x[[5, 3000, 9000, 9001, 13_000, 20_010]] = [-500, 100, 1e-7, 1e-6, 0, 101]
+    outlier, small = abs(x) > 100, abs(x) < dtype(1e-6)
+    kept, overwritten = np.where(outlier, 0, x), x.copy()
+    doubled, *sums = sums_by_size(overwritten, y)
+    assert_same_bits(doubled, kept * 2)
+    assert_same_bits(overwritten, y + 1)
+    terms = [np.where(outlier, y, 0), kept * y, np.where(outlier, x, 1)]
+    terms += [np.where(abs(kept) < dtype(0.01), 1, y)]
+    terms += [np.where(small, x, 0), np.where(small, 1, x), abs(x)]
+    for found, each in zip([*sums, *small_ones(x)], terms, strict=True):
+        assert_same_bits(np.asarray(found), tree_sum([each]))
+
+
 def test_one_float64_widens_the_whole_norm(device):
     found = lw.norm([put(np.float16([3]), device), put(np.float64([4]), device)]).numpy()
     assert_same_bits(found, np.array(5.0))

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/detours.h"
 #include "backends/cpu/fuse.h"
+#include "backends/cpu/shortcut.h"
 #include "core/text.h"
 #include "ir/lower.h"
 
@@ -22,24 +23,32 @@ class Compiler {
  public:
   Compiler(Program program, Target target) : target_(target) {
     routine_.program = std::move(program);
+    shortcut_ = add_shortcut(routine_.program.graph);
     bytes_.resize(graph().size());
     holder_.resize(graph().size());
     std::iota(holder_.begin(), holder_.end(), 0);
     for (Id id = 0; id < graph().size(); ++id) {
       bytes_[id] = bytes_of(graph()[id].type);
     }
+    if (shortcut_) {
+      for (const auto& [simpler, sum] : shortcut_->stands_for) holder_[simpler] = sum;
+    }
     fused_ = fuse(graph(), target);
   }
 
   Routine compile() {
     for (Id id = 0; id < graph().size(); ++id) add(id);
+    if (shortcut_) add_fork(*shortcut_);
     routine_.registers = static_cast<int>(bytes_.size());
     assign_buffers();
+    // Only now, so that both ways have their buffers.
+    if (routine_.fork) set_unusual_steps_apart(*routine_.fork);
     choose_tile();
     return std::move(routine_);
   }
 
  private:
+  using Tiles = Shortcut::Tiles;
   static constexpr int kToTheEnd = std::numeric_limits<int>::max();
 
   const Graph& graph() const { return routine_.program.graph; }
@@ -49,6 +58,10 @@ class Compiler {
 
   bool is_reduction_lanes(Id id) const {
     return id < graph().size() && is_reduction(graph()[id].op);
+  }
+
+  Tiles tiles_of(Id id) const {
+    return shortcut_ && id < graph().size() ? shortcut_->tiles[id] : Tiles::All;
   }
 
   /// The register that holds a node for a step.
@@ -72,6 +85,7 @@ class Compiler {
   Id spread(Id id) { return is_uniform(id) ? copy_of(use(id)) : use(id); }
 
   void add(Id id) {
+    if (tiles_of(id) == Tiles::None) return;
     const Node& node = graph()[id];
     const Section section = section_of(node);
     routine_.head_by_chunk |= node.op == Op::Chunk || node.op == Op::IndexHigh;
@@ -86,7 +100,9 @@ class Compiler {
       case Op::Raise: routine_.raises.emplace_back(id, spread(node.in[2])); break;
       case Op::Sum:
       case Op::Largest:
-        routine_.reductions.push_back({id, fold_for(target_, node.op, node.type)});
+        if (holder_[id] == id) {
+          routine_.reductions.push_back({id, fold_for(target_, node.op, node.type)});
+        }
         [[fallthrough]];
       default: add_step(id, section == Section::Table ? routine_.table : routine_.body);
     }
@@ -118,6 +134,32 @@ class Compiler {
     Step step{fused_[id].run != nullptr ? fused_[id].run : lone_step(id), id, fused_[id].inputs};
     for (Id& in : step.in) in = use(in);
     steps.push_back(std::move(step));
+  }
+
+  /// Orders the body: the shared steps, the test, a usual tile's, and an unusual one's.
+  void add_fork(const Shortcut& shortcut) {
+    std::vector<Step>& body = routine_.body;
+    const auto verdict = static_cast<Id>(bytes_.size());
+    bytes_.push_back(0);  // one predicate, which takes no room in the cache
+    body.push_back({magnitude_test(target_, graph()[shortcut.subject].type),
+                    verdict,
+                    {use(shortcut.subject), use(shortcut.low), use(shortcut.high)}});
+    const auto tiles = [&](const Step& step) { return tiles_of(step.out); };
+    std::ranges::stable_sort(body, {}, tiles);
+    routine_.fork = {static_cast<size_t>(std::ranges::count(body, Tiles::All, tiles))};
+  }
+
+  void set_unusual_steps_apart(Routine::Fork& fork) {
+    std::vector<Step> usual;
+    for (Step& step : routine_.body) {
+      const bool is_unusual = tiles_of(step.out) == Tiles::Unusual;
+      if (is_reduction_lanes(step.out)) step.out = holder_[step.out];
+      (is_unusual ? fork.unusual : usual).push_back(std::move(step));
+    }
+    routine_.body = std::move(usual);
+    for (Routine::Reduction& each : routine_.reductions) {
+      each.is_seldom = std::ranges::count(routine_.body, each.node, &Step::out) == 0;
+    }
   }
 
   std::vector<int> last_uses() const {
@@ -177,6 +219,7 @@ class Compiler {
     std::vector<int> widths(routine_.buffers);
     for (const auto& each : routine_.buffered) {
       if (each.id < graph().size() && section_of(graph()[each.id]) == Section::Table) continue;
+      if (tiles_of(each.id) == Tiles::Unusual) continue;
       widths[each.buffer] = std::max(widths[each.buffer], each.bytes);
     }
     const size_t bytes = std::max(std::reduce(widths.begin(), widths.end()), 1);
@@ -186,6 +229,7 @@ class Compiler {
 
   Target target_;
   Routine routine_;
+  std::optional<Shortcut> shortcut_;
   // By register or node.
   std::vector<int> bytes_;
   std::vector<Id> holder_;

@@ -1,6 +1,7 @@
 // From a flat program to the lists that the interpreter follows.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,16 @@ struct Routine {
     /// Its register is the lanes, which its step adds to.
     Id node;
     Fold fold;
+    /// Whether only unusual tiles add to it.
+    bool is_seldom = false;
+  };
+
+  /// Where a body with a shortcut divides.
+  struct Fork {
+    /// The steps that every tile takes. The last of them tests whether the tile is usual.
+    size_t shared;
+    /// What an unusual one takes in place of the rest.
+    std::vector<Step> unusual{};
   };
 
   Program program;
@@ -51,6 +62,7 @@ struct Routine {
   Id index = kNone;
   std::vector<Transfer> loads;
   std::vector<Step> body;
+  std::optional<Fork> fork;
   std::vector<Transfer> stores;
   std::vector<Reduction> reductions;
   /// Each Raise node, and the register of its condition.

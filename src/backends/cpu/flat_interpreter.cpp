@@ -108,12 +108,21 @@ void FlatInterpreter::transfer(int operand, int64_t begin, size_t count, std::by
 }
 
 void FlatInterpreter::run_body(int64_t begin, size_t packs) {
-  const Share* share = shares_;
-  for (const Step& step : routine_.body) {
-    const uint64_t next = address(share->operand) + begin * share->bytes + share->offset;
-    step.run(step, machine_.registers, packs, {pointer(next), share->advance});
-    ++share;
-  }
+  const auto run_steps = [&](size_t first, size_t end) {
+    for (size_t k = first; k < end; ++k) {
+      const Step& step = routine_.body[k];
+      const Share& share = shares_[k];
+      const uint64_t next = address(share.operand) + begin * share.bytes + share.offset;
+      step.run(step, machine_.registers, packs, {pointer(next), share.advance});
+    }
+  };
+  const std::optional<Routine::Fork>& fork = routine_.fork;
+  if (!fork) return run_steps(0, routine_.body.size());
+  run_steps(0, fork->shared);
+  const std::byte* const verdict = machine_.registers[routine_.body[fork->shared - 1].out].data;
+  if (*verdict != std::byte{0}) return run_steps(fork->shared, routine_.body.size());
+  clean_lanes_ = 0;
+  for (const Step& step : fork->unusual) step.run(step, machine_.registers, packs, {lanes_, 0});
 }
 
 // Each step prefetches a piece of a later tile, so that the requests are spread evenly in time.
@@ -195,9 +204,15 @@ void FlatInterpreter::run_tile(int64_t begin, size_t count) {
 void FlatInterpreter::run_elements(int64_t begin, int64_t end) {
   // Lanes past the elements would only add zeros.
   const size_t used = std::bit_ceil<size_t>(std::min<int64_t>(end - begin, kSumLanes));
+  const auto is_clean = [&](const Routine::Reduction& reduction) {
+    return reduction.is_seldom && used <= clean_lanes_;
+  };
   for (size_t k = 0; const auto& reduction : routine_.reductions) {
-    std::memset(lanes(k++), 0, used * size_of(program_.graph[reduction.node].type));
+    std::byte* const terms = lanes(k++);
+    if (is_clean(reduction)) continue;
+    std::memset(terms, 0, used * size_of(program_.graph[reduction.node].type));
   }
+  clean_lanes_ = std::max(clean_lanes_, used);
   while (begin < end) {
     constexpr int64_t kWorthCopying = 256;
     int64_t count = std::min(end - begin, static_cast<int64_t>(routine_.tile));
@@ -207,7 +222,7 @@ void FlatInterpreter::run_elements(int64_t begin, int64_t end) {
   }
   for (size_t k = 0; const auto& reduction : routine_.reductions) {
     std::byte* const terms = lanes(k++);
-    reduction.fold(terms, terms, terms, 1, used);
+    if (!is_clean(reduction)) reduction.fold(terms, terms, terms, 1, used);
     machine_.values[reduction.node] = 0;
     std::memcpy(&machine_.values[reduction.node], terms,
                 size_of(program_.graph[reduction.node].type));

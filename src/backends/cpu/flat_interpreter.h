@@ -51,6 +51,8 @@ class FlatInterpreter {
   const uint64_t* item_ = nullptr;
   uint64_t chunk_ = 0;
   bool skipped_ = false;
+  /// How many lanes of each seldom sum are known to be zero.
+  size_t clean_lanes_ = 0;
 };
 
 }  // namespace lanewise::cpu

@@ -24,7 +24,6 @@ Simd<T> zero_below(Simd<T> x, T low) {
 
 #include "math/functions-inl.h"
 #include "math/piecewise-inl.h"
-#include "math/squares-inl.h"
 
 #define LANEWISE_LANES(name, operands)                            \
   struct name##_lanes {                                           \

@@ -10,7 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace lanewise::cpu::HWY_NAMESPACE {
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
 
-StepFunction find_squares() { return nullptr; }
 std::vector<Fusion> list_fusions() { return {}; }
 
 #else
@@ -19,7 +18,6 @@ namespace {
 // clang-format off
 #include "backends/cpu/simd-inl.h"
 #include "backends/cpu/primitive-inl.h"
-#include "math/squares-inl.h"
 // clang-format on
 
 using Word = Simd<uint32_t>;
@@ -72,6 +70,15 @@ using Select =
     Tree<Term{Op::Select, DType::Bool, 0}, Primitive<Op::Select>, uint32_t, Condition, X, X>;
 template <class A>
 using Sum = Tree<Term{Op::Sum, DType::Float32, 0}, Primitive<Op::Add>, float, A, X>;
+struct Squaring {
+  static Simd<float> apply(Simd<float> a) { return a * a; }
+};
+template <class A>
+using Square = Tree<Term{Op::Mul, DType::Float32, 0}, Squaring, float, A>;
+using Magnitude = Of<Op::Abs, float, X>;
+using Below = Of<Op::Lt, float, Magnitude, X>;
+using Above = Of<Op::Lt, float, X, Magnitude>;
+using Outside = Tree<Term{Op::Or, DType::Bool, 0}, Primitive<Op::Or>, uint32_t, Below, Above>;
 using Product = Mul<X, X>;
 using Quotient = Of<Op::Div, float, X, X>;
 using Root = Of<Op::Sqrt, float, X>;
@@ -89,53 +96,14 @@ std::vector<Fusion> all() {
   return {fusion<Patterns>(std::make_index_sequence<Patterns::kLeaves>())...};
 }
 
-/// Its operands are x and the lanes of the three classes. The small and the large one are nearly
-/// always empty, which is quicker to see than their zeros are to add.
-HWY_FLATTEN void add_squares(const Step& step, const Register* registers, size_t packs,
-                             Register ahead) {
-  constexpr SquareClasses kClasses = square_classes(sizeof(float));
-  // Doubling the bits drops the sign. Less one, a zero's are then the largest of all.
-  const Word low = 2 * std::bit_cast<uint32_t>(static_cast<float>(kClasses.small_below));
-  const Word high = 2 * std::bit_cast<uint32_t>(static_cast<float>(kClasses.large_above));
-  Register in = registers[step.in[0]];
-  std::array<float*, 3> classes{};
-  for (size_t k = 0; k < 3; ++k)
-    classes[k] = reinterpret_cast<float*>(registers[step.in[k + 1]].data);
-  for (size_t first = 0; first < packs * kPack; first += kPack, in.data += in.advance) {
-    prefetch(ahead);
-    const auto* const x = reinterpret_cast<const float*>(in.data);
-    const auto add = [&](int which, auto square) HWY_ATTR {
-      float* const lanes = classes[which] + first;
-      HWY_UNROLL(8)
-      for (size_t i = 0; i < kPack; i += Word::kLanes) {
-        store<float>(load(lanes + i) + square(load(x + i)), lanes + i);
-      }
-    };
-    Word least = low;
-    Word most = high;
-    HWY_UNROLL(8)
-    for (size_t i = 0; i < kPack; i += Word::kLanes) {
-      const Word bits = bit_cast<uint32_t>(load(x + i));
-      least = min(least, bits + bits - 1U);
-      most = max(most, bits + bits);
-    }
-    if (hn::AllTrue(hn::ScalableTag<uint32_t>(), ((least == low) & (most == high)).raw)) {
-      add(1, [](Simd<float> each) HWY_ATTR { return each * each; });
-    } else {
-      add(0, [](Simd<float> each) HWY_ATTR { return small_square(each); });
-      add(1, [](Simd<float> each) HWY_ATTR { return middle_square(each); });
-      add(2, [](Simd<float> each) HWY_ATTR { return large_square(each); });
-    }
-  }
-}
-
 }  // namespace
-
-StepFunction find_squares() { return add_squares; }
 
 std::vector<Fusion> list_fusions() {
   // clang-format off
   return all<
+      Sum<Square<Select<Outside>>>,
+      Sum<Square<Mul<Select<Below>, X>>>,
+      Sum<Square<Mul<Select<Above>, X>>>,
       Add<Mul<Quotient, X>, Product>,
       Add<Mul<Product, X>, Product>,
       Add<Mul<Quotient, X>, X>,
@@ -150,6 +118,7 @@ std::vector<Fusion> list_fusions() {
       Select<Of<Op::Ne, uint32_t, X, X>>,
       Of<Op::Mul, uint32_t, XorShift, X>,
       XorShift,
+      Sum<Square<X>>,
       Sum<Product>>();
   // clang-format on
 }
@@ -161,7 +130,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lanewise::cpu {
 
-StepFunction squares_step(Target target) { return LANEWISE_ON_TARGET(target, find_squares)(); }
 std::vector<Fusion> fusions(Target target) { return LANEWISE_ON_TARGET(target, list_fusions)(); }
 
 }  // namespace lanewise::cpu

@@ -44,7 +44,7 @@ struct Term {
   Op op;
   /// Of the first operand.
   DType type;
-  /// A term without operands stands for any value.
+  /// A term without operands stands for any value, and a Mul with one for a square.
   int operands;
 };
 
@@ -69,8 +69,9 @@ constexpr bool is_float16_nearest(const CastSpec& spec) {
 StepFunction primitive_step(Target target, Op op, DType from, DType to);
 /// The larger ones come first.
 std::vector<Fusion> fusions(Target target);
-/// The three sums of a float32 2-norm at once, or null.
-StepFunction squares_step(Target target);
+/// Of (x, low, high) it makes one predicate for the whole tile: whether each x is zero, or has a
+/// magnitude above `low` and at most `high`.
+StepFunction magnitude_test(Target target, DType type);
 /// Copies elements, zero-extending or truncating each to another size.
 StepFunction resize_step(Target target, int from_bytes, int to_bytes);
 /// From float32 or float64 to any integer type.
