@@ -73,7 +73,7 @@ TEST(Catalogue, TheScreenChangesNoReport) {
 }
 
 /// Holds a formula to the sums of rows.
-Report as_row_sums(const std::function<Value(Value)>& formula) {
+Report as_row_sums(Value (*formula)(Value)) {
   const Kernel faulty = kernel("faulty", {"x"}, formula);
   const auto run = [&](std::span<const Tensor> in) { return faulty({in[0]}); };
   const auto sums = [](std::span<const Matrix> in) {
