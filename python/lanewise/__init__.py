@@ -2,14 +2,12 @@
 
 import sys
 
-from lanewise import _core, _operation
+from lanewise import _core, _operation, _versions
 from lanewise._core import (
     Device,
     Quantized,
     Tensor,
     Value,
-    amax,
-    amin,
     assign,
     clip_grad_norm_,
     clip_grad_value_,
@@ -22,7 +20,6 @@ from lanewise._core import (
     get_num_threads,
     get_simd_target,
     index,
-    mean,
     per_block,
     quantize,
     raise_if,
@@ -33,7 +30,6 @@ from lanewise._core import (
     set_simd_target,
     simd_targets,
     skip_if,
-    sum,
     synchronize,
     tensor_index,
     uniform,
@@ -41,7 +37,7 @@ from lanewise._core import (
     update_scale_,
 )
 from lanewise._kernel import Kernel, kernel
-from lanewise._operation import norm
+from lanewise._operation import amax, amin, mean, norm, sum
 from lanewise._tensor import asarray
 
 __version__ = "0.1.0"
@@ -53,3 +49,7 @@ __all__ = sorted(name for name, value in globals().items() if name[0] != "_" and
 
 for _folder in filter(None, sys.path):
     _core.add_package_folder(_folder)
+
+# torch.export.load needs the operator, but importing lanewise never imports PyTorch.
+if hasattr(sys.modules.get("torch"), "export") and _versions.why_too_old("torch") is None:
+    import lanewise._autograd.calls as _calls

@@ -139,42 +139,11 @@ def uniform(seed: _Traced) -> Value: ...
 
 _Axes: TypeAlias = int | Sequence[int]
 
-def sum(
-    x: Any,
-    per_tensor: bool = False,
-    *,
-    axis: _Axes | None = None,
-    dim: _Axes | None = None,
-    block: _Axes | None = None,
-    out: Any = None,
-) -> Any: ...
-def mean(
-    x: Any,
-    per_tensor: bool = False,
-    *,
-    axis: _Axes | None = None,
-    dim: _Axes | None = None,
-    block: _Axes | None = None,
-    out: Any = None,
-) -> Any: ...
-def amax(
-    x: Any,
-    per_tensor: bool = False,
-    *,
-    axis: _Axes | None = None,
-    dim: _Axes | None = None,
-    block: _Axes | None = None,
-    out: Any = None,
-) -> Any: ...
-def amin(
-    x: Any,
-    per_tensor: bool = False,
-    *,
-    axis: _Axes | None = None,
-    dim: _Axes | None = None,
-    block: _Axes | None = None,
-    out: Any = None,
-) -> Any: ...
+class Reduction(Operation):
+    def __init__(self, name: str) -> None: ...
+    _doc: str
+    def _formula(self, choices: dict[str, Any], /) -> Formula: ...
+
 def per_block(x: Value, block: _Axes) -> Value: ...
 def index(axis: int) -> Value: ...
 
@@ -185,6 +154,9 @@ class Formula:
     owner: Any
     name: str
     parameters: list[str]
+    #: How many of the parameters are tensors. The rest are scalars.
+    tensors: int
+    choices: dict[str, Any]
     def __init__(self, kernel: Kernel) -> None: ...
     def check(self, arguments: Sequence[Any]) -> None: ...
     def launch(self, arguments: Sequence[Any], out: Any, skip_if: Any) -> Any: ...
@@ -205,6 +177,7 @@ class Outline:
     def writes(self, parameter: int) -> bool: ...
     def inputs(self, item: int) -> list[int]: ...
     def leader_order(self, item: int) -> list[int]: ...
+    def ties(self, formula: Formula, item: int) -> dict[str, Any]: ...
     def recipe(self, result: int, item: int) -> dict[str, Any]: ...
 
 def outline(
@@ -213,6 +186,16 @@ def outline(
 def forward(context: Any, record: Record, /, *inputs: Any) -> tuple[Any, ...]: ...
 def backward(context: Any, /, *gradients: Any) -> tuple[Any, ...]: ...
 def needs_pytorch(argument: Any) -> bool: ...
+def why_no_tensor(object: Any) -> str: ...
+
+# identity.cpp
+
+_Derivation: TypeAlias = list[tuple[int, list[bool]]]
+
+def root_name(formula: Formula) -> str: ...
+def derivation_of(formula: Formula) -> _Derivation: ...
+def derive(formula: Formula, derivation: _Derivation) -> Formula: ...
+def recordings_of(outline: Outline) -> list[str]: ...
 
 # callable.cpp
 
@@ -265,6 +248,7 @@ class Function(Operation):
     _results: int
     _in_place: bool
     _is_differentiable: bool
+    def _formula(self, choices: dict[str, Any], /) -> Formula: ...
 
 def function_names() -> list[str]: ...
 

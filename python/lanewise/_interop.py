@@ -71,8 +71,14 @@ def is_torch(x: object) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
-def why_outdated(x: object) -> str | None:
-    """An old PyTorch's tensor would pass for any DLPack tensor, without gradients or a stream."""
+def why_refused(x: object) -> str | None:
+    """For what only seems to be a DLPack tensor."""
+    if isinstance(x, getattr(sys.modules.get("torch.fx"), "Proxy", ())):
+        return (
+            "is being traced by torch.fx, which cannot see a launch; use torch.compile or "
+            "torch.export, or make the call a leaf with torch.fx.wrap"
+        )
+    # An old PyTorch's tensor would pass, without gradients or a stream.
     reason = _versions.why_too_old("torch") if is_torch(x) else None
     return reason and f"is a PyTorch tensor, for which lanewise {reason}"
 
@@ -86,6 +92,15 @@ def is_fake(x: Any) -> bool:
     """Whether a PyTorch tensor is a stand-in without memory, as in a compiler's trace."""
     torch = sys.modules["torch"]
     return type(x) is not torch.Tensor and bool(torch._subclasses.fake_tensor.is_fake(x))
+
+
+def is_sharded(x: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and seldom needed
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def is_fake_or_sharded(x: Any) -> bool:
+    return is_sharded(x) or is_fake(x)
 
 
 def zeros_in_memory(x: Any) -> Any:
@@ -157,7 +172,14 @@ def mark_written(written: Any) -> None:
         torch.autograd.graph.increment_version([t for t in tensors if isinstance(t, torch.Tensor)])
 
 
+def _is_transformed(x: Any) -> bool:
+    functorch = sys.modules["torch"]._C._functorch
+    return bool(functorch.is_functorch_wrapped_tensor(x) or functorch.is_legacy_batchedtensor(x))
+
+
 def why_unreadable(x: Any, cause: str) -> str:
+    if is_torch(x) and _is_transformed(x):
+        return "is batched or wrapped by vmap or torch.func, which cannot see a launch"
     if is_torch(x) and (layout := str(x.layout)) != "torch.strided":
         return f"has layout {layout}, but must be dense"
     if is_torch(x) and x.is_meta:

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import inspect
-import itertools
+import operator
+import os
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from lanewise import _core, _interop
 
-#: A compiled graph names an operation by its key here.
+#: The built-in functions and the living kernels, from the oldest.
 by_key: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-_serials = itertools.count()
 
 
 def register(operation: Any) -> str:
-    key = f"{operation.__name__}#{next(_serials)}"
+    """The key by which Dynamo's graph calls an operation, and on which Dynamo guards.
+
+    A body has not run yet, so a kernel's key is one that no other has in any process. The next
+    stage of the compiler replaces it with a digest: see _autograd.keys.
+    """
+    key: str = operation.__name__
+    if isinstance(operation, _core.Kernel):
+        key += f"#{os.urandom(8).hex()}"
     by_key[key] = operation
     return key
 
@@ -29,10 +37,20 @@ def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     return self._call(args, kwargs)
 
 
+def _repr(self: Any) -> str:
+    return f"<function lanewise.{self.__name__}>"
+
+
+def _reduce(self: Any) -> str:
+    return str(self.__name__)
+
+
 class Function(_core.Function):
     """A built-in element-wise function."""
 
     __call__ = call
+    __repr__ = _repr
+    __reduce__ = _reduce
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -54,16 +72,64 @@ class Function(_core.Function):
             parameters.append(make("out", make.KEYWORD_ONLY, default=None))
         return inspect.Signature(parameters)
 
-    def __repr__(self) -> str:
-        return f"<function lanewise.{self.__name__}>"
+    def _choices(self, given: list[Any]) -> dict[str, Any]:
+        """The literals from which `_formula` finds the kernel of a call again."""
+        choices = {}
+        for parameter, x in zip(self._parameters, given, strict=True):
+            if parameter["kind"] == "dtype":
+                x = x if isinstance(x, str) else _interop.dtype_name(x)
+            if parameter["kind"] not in ("tensor", "scalar"):
+                choices[parameter["name"]] = "".join(x) if isinstance(x, str) else x  # no subclass
+        return choices
 
-    def __reduce__(self) -> str:
-        return self.__name__
+
+class Reduction(_core.Reduction):
+    """`sum`, `mean`, `amax` or `amin`."""
+
+    if TYPE_CHECKING:
+
+        def __call__(
+            self,
+            x: Any,
+            per_tensor: bool = False,
+            *,
+            axis: int | Sequence[int] | None = None,
+            dim: int | Sequence[int] | None = None,
+            block: int | Sequence[int] | None = None,
+            out: Any = None,
+        ) -> Any: ...
+    else:
+        __call__ = call
+    __repr__ = _repr
+    __reduce__ = _reduce
+    __signature__ = inspect.signature(
+        lambda x, per_tensor=False, *, axis=None, dim=None, block=None, out=None: None
+    )
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__name__ = self.__qualname__ = name
+        self.__module__ = "lanewise"
+        self.__doc__ = (
+            f"{name}{self.__signature__}\n\n{self._doc}: over all elements, over each tensor, "
+            "along an axis (which stays, with size 1), or by blocks."
+        )
+        self._key = register(self)
+
+    def _choices(self, given: list[Any]) -> dict[str, Any]:
+        """The literals from which `_formula` finds the kernel of a call again."""
+        choices: dict[str, Any] = {"per_tensor": bool(given[1])}
+        for name, x in zip(("axis", "dim", "block"), given[2:], strict=True):
+            integers = x if isinstance(x, (list, tuple)) else [x]
+            choices[name] = None if x is None else list(map(operator.index, integers))
+        return choices
 
 
 _core.shorten_calls(Function)
+_core.shorten_calls(Reduction)
 
 FUNCTIONS = {name: Function(name) for name in _core.function_names()}
+sum, mean, amax, amin = Reduction("sum"), Reduction("mean"), Reduction("amax"), Reduction("amin")
 
 
 def norm(tensors: Any, ord: float = 2, per_tensor: bool = False, *, out: Any = None) -> Any:

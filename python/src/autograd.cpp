@@ -46,6 +46,16 @@ nb::list list_of(std::span<const nb::handle> objects) {
   return list;
 }
 
+/// What a call without autograd would say of an object that it cannot take; otherwise empty.
+std::string why_no_tensor(nb::handle object) {
+  try {
+    to_tensor(object);
+    return {};
+  } catch (const TypeError& error) {
+    return error.what();
+  }
+}
+
 /// Binds a call, which checks it, and leaves it at that.
 class Checker : public Caller {
  public:
@@ -71,19 +81,23 @@ std::optional<nb::object> turn_to_pytorch(nb::handle callable, const KernelCall&
       !needs_pytorch(call.skip_if)) {
     return {};
   }
-  const Formula formula{nb::borrow(callable), call.kernel};
+  Formula formula{nb::borrow(callable), call.kernel};
+  if (call.twin == nullptr && call.out.is_none() && call.skip_if.is_none() &&
+      is_plain(call.arguments)) {
+    const std::vector<nb::object> results = record(formula, call.arguments, Py_None, Py_None);
+    return results.size() > 1 ? nb::tuple(nb::cast(results))
+           : results.empty()  ? nb::none()
+                              : results[0];
+  }
+  if (!call.given.empty())
+    formula.choices = call_python(callable.attr("_choices"), list_of(call.given));
   if (call.twin != nullptr) {
     return call_python(autograd_module("in_place").attr("call"), formula,
-                       Formula{formula.owner, *call.twin}, list_of(call.arguments));
+                       Formula{formula.owner, *call.twin, formula.choices},
+                       list_of(call.arguments));
   }
-  if (!call.out.is_none() || !call.skip_if.is_none() || !is_plain(call.arguments)) {
-    return call_python(autograd_module("calls").attr("call"), formula, list_of(call.arguments),
-                       call.out, call.skip_if);
-  }
-  const std::vector<nb::object> results = record(formula, call.arguments, Py_None, Py_None);
-  return results.size() > 1 ? nb::tuple(nb::cast(results))
-         : results.empty()  ? nb::none()
-                            : results[0];
+  return call_python(autograd_module("calls").attr("call"), formula, list_of(call.arguments),
+                     call.out, call.skip_if);
 }
 
 void bind_autograd(nb::module_& module) {
@@ -96,7 +110,11 @@ void bind_autograd(nb::module_& module) {
           },
           "kernel"_a)
       .def_ro("owner", &Formula::owner)
+      .def_prop_ro("choices",
+                   [](const Formula& self) { return self.choices ? self.choices : nb::dict(); })
       .def_prop_ro("name", [](const Formula& self) { return self.kernel.definition().name; })
+      .def_prop_ro("tensors",
+                   [](const Formula& self) { return self.kernel.definition().tensors.size(); })
       .def_prop_ro("parameters",
                    [](const Formula& self) {
                      std::vector<std::string> names = self.kernel.definition().tensors;
@@ -124,6 +142,8 @@ void bind_autograd(nb::module_& module) {
           },
           "arguments"_a, "skip_if"_a.none(), "trace"_a.none());
   module.def("needs_pytorch", Caller::needs_pytorch, "argument"_a.none());
+  module.def("why_no_tensor", why_no_tensor, "object"_a);
+  bind_identity(module);
   bind_node(module);
   bind_outline(module);
 }

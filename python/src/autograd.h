@@ -18,6 +18,8 @@ struct KernelCall {
   nb::handle skip_if;
   /// For a call such as `relu_`: the kernel that writes the result to its first argument instead.
   const Kernel* twin = nullptr;
+  /// For a built-in function: an object for each of its own parameters, choices included.
+  std::span<const nb::handle> given{};
 };
 
 /// The call's result, if any of its objects needs PyTorch; otherwise the caller launches it.

@@ -12,6 +12,8 @@
 #include "emit.h"
 #include "mps.h"
 #include "naming.h"
+#include "plan/planner.h"
+#include "profiler.h"
 
 namespace lanewise {
 namespace {
@@ -51,9 +53,10 @@ bool is_in_forward_mode() {
   return nb::cast<int>(nb::getattr(forward, level)) >= 0;
 }
 
-bool is_fake(nb::handle object) {
+/// A compiler's stand-in, or a DTensor.
+bool is_wrapper(nb::handle object) {
   return TorchReader::get().impl_of(object.ptr()) == nullptr && is_torch(object) &&
-         call_python(interop().attr("is_fake"), object).is(Py_True);
+         call_python(interop().attr("is_fake_or_sharded"), object).is(Py_True);
 }
 
 /// A trace of real tensors would hold a result's allocation, but not the launch that fills it.
@@ -170,13 +173,13 @@ std::optional<Device> Caller::plain_device(nb::handle object) {
 }
 
 bool Caller::needs_pytorch(nb::handle argument) {
-  if (!is_sequence(argument)) return needs_gradient(argument) || is_fake(argument);
+  if (!is_sequence(argument)) return needs_gradient(argument) || is_wrapper(argument);
   // One look at the modes serves a whole list of parameters.
   bool is_recorded = true;
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(argument.ptr()); ++i) {
     const nb::object item = nb::borrow(PySequence_Fast_GET_ITEM(argument.ptr(), i));
     if (i == 0 && is_torch(item)) is_recorded = is_grad_enabled() || is_in_forward_mode();
-    if ((is_recorded && needs_gradient(item)) || is_fake(item)) return true;
+    if ((is_recorded && needs_gradient(item)) || is_wrapper(item)) return true;
   }
   return false;
 }
@@ -268,6 +271,8 @@ Stream Caller::stream(Device device, Stream otherwise) const {
 void Caller::run(Plan& plan, Stream stream) {
   constexpr int64_t kLongWork = 1 << 14;
   if (is_emitting()) return collect_sources(plan);
+  std::optional<ProfiledRange> range;
+  if (exchange_ != nullptr && is_profiling()) range.emplace(plan.state().arguments().kernel().name);
   if (exchange_ != nullptr && mps::is_metal(plan.device())) return mps::run(plan);
   stream = this->stream(plan.device(), stream);
   if (keeps_lock || plan.elements() < kLongWork) return plan.run(stream);

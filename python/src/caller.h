@@ -36,7 +36,7 @@ class Caller : public Host {
 
   /// Whether PyTorch's autograd would record an operation on this tensor.
   static bool needs_gradient(nb::handle object);
-  /// That, or whether it is a stand-in with which PyTorch traces a program; of a list, any entry.
+  /// That, or whether it is a compiler's stand-in or a DTensor; of a list, any entry.
   static bool needs_pytorch(nb::handle argument);
   /// The same without a look at the modes: whether it is a PyTorch tensor that requires grad.
   static bool requires_grad(nb::handle object);

@@ -12,6 +12,8 @@ struct Formula {
   /// The function or kernel that was called. A kernel's body lives no longer than that.
   nb::object owner;
   Kernel kernel;
+  /// Null, or the keywords by which a built-in function chose this kernel, such as a dtype.
+  nb::object choices{};
 };
 
 /// The entries of a list or a tuple; of anything else, itself.
@@ -36,6 +38,7 @@ std::vector<nb::object> run_in_any_mode(const Formula& formula,
 std::vector<nb::object> record(const Formula& formula, std::span<const nb::handle> arguments,
                                nb::handle skip_if, nb::handle trace);
 
+void bind_identity(nb::module_& module);
 void bind_node(nb::module_& module);
 void bind_outline(nb::module_& module);
 

@@ -6,6 +6,7 @@
 
 #include "autograd.h"
 #include "callable.h"
+#include "formula.h"
 #include "module.h"
 #include "naming.h"
 #include "operands.h"
@@ -53,9 +54,12 @@ class PythonFunction : public Callable {
     const ops::Variant& variant = operation.with(choices_in(objects));
     std::array<nb::handle, ops::kMostOperands> operands;
     for (size_t k = 0; const size_t place : variant.places()) operands.at(k++) = objects[place];
-    const KernelCall call{variant.kernel(), std::span(operands).first(variant.places().size()),
+    const KernelCall call{variant.kernel(),
+                          std::span(operands).first(variant.places().size()),
                           in_place ? nb::handle(Py_None) : objects[operation.parameters.size()],
-                          Py_None, in_place ? &variant.twin() : nullptr};
+                          Py_None,
+                          in_place ? &variant.twin() : nullptr,
+                          objects.first(operation.parameters.size())};
     if (traced_codes(operands[0]) != nullptr || is_traced(call.arguments)) {
       return trace(variant, call);
     }
@@ -63,6 +67,16 @@ class PythonFunction : public Callable {
       if (std::optional<nb::object> result = turn_to_pytorch(self, call)) return *result;
     }
     return launch(variant, call);
+  }
+
+  Formula formula(const nb::dict& choices) const {
+    std::vector<nb::object> kept;
+    for (const ops::Parameter& parameter : operation.parameters)
+      kept.push_back(choices.attr("get")(parameter.name,
+                                         nb::cast(parameter.fallback.value_or(ops::kNoValue))));
+    const ops::Variant& variant =
+        operation.with(choices_in(std::vector<nb::handle>(kept.begin(), kept.end())));
+    return {nb::find(this), in_place ? variant.twin() : variant.kernel(), choices};
   }
 
   const ops::Entry& operation;
@@ -246,6 +260,7 @@ void bind_functions(nb::module_& module) {
              name.remove_suffix(in_place ? 1 : 0);
              new (self) PythonFunction(ops::find(name), in_place);
            })
+      .def("_formula", &PythonFunction::formula)
       .def_prop_ro("_parameters", describe_parameters)
       .def_prop_ro("_doc", [](Self self) { return self.operation.doc; })
       .def_prop_ro("_results", [](Self self) { return self.operation.results; })

@@ -92,7 +92,8 @@ void refuse_unusable(nb::handle object, const View& view) {
   }
   const auto offset = nb::cast<uintptr_t>(object.attr(storage_offset)()) * size_of(view.dtype);
   if (reinterpret_cast<uintptr_t>(view.data) == offset && count_of(shape_of(view)) != 0) {
-    throw ValueError("has no memory");
+    if (interop().attr("is_sharded")(object).is(Py_False)) throw ValueError("has no memory");
+    throw TypeError("is a DTensor, which this function does not take; call it on to_local()");
   }
 }
 
@@ -207,7 +208,7 @@ Tensor to_tensor(nb::handle object) {
   if (!nb::hasattr(object, "__dlpack__")) {
     throw TypeError(text("is a ", nb::inst_name(object).c_str(), ", but ", tensor_need(object)));
   }
-  if (const nb::object why = call_python(interop().attr("why_outdated"), object); !why.is_none()) {
+  if (const nb::object why = call_python(interop().attr("why_refused"), object); !why.is_none()) {
     throw TypeError(nb::cast<std::string>(why));
   }
   try {

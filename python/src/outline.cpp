@@ -1,4 +1,5 @@
-// What the planner makes of a call whose tensors are only described, for a compiler's trace.
+// What the planner makes of a call whose tensors are only described, for a compiler's trace and
+// for sharded tensors.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -33,10 +34,24 @@ std::vector<int> order_of(const Dimensions& shape, const View& view) {
   return {inward.rend() - shape.rank(), inward.rend()};
 }
 
+/// The largest size of the groups along each dimension, or zero for all of it.
+nb::list sides_of(std::span<const Extents> groups, int rank) {
+  nb::list sides;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    int shift = 0;
+    for (const Extents& group : groups) shift = std::max(shift, group.along(axis));
+    sides.append(shift == Extents::kWhole ? 0 : int64_t{1} << shift);
+  }
+  return sides;
+}
+
 /// How to make one new tensor in terms of the call's own sizes, which may be symbols.
 nb::dict recipe_for(const Plan& plan, size_t result, size_t item) {
   const Arguments& arguments = plan.state().arguments();
-  const Result& own = plan.state().batch_of(item)->schedule->results[result];
+  // Empty lists have no items, but may have totals.
+  const Batch& batch =
+      arguments.items() == 0 ? plan.state().batches()[0] : *plan.state().batch_of(item);
+  const Result& own = batch.schedule->results[result];
   nb::dict recipe;
   if (own.same_as >= 0) recipe["same_as"] = own.same_as;
   if (own.same_as >= 0 || !own.is_present) return recipe;
@@ -48,15 +63,42 @@ nb::dict recipe_for(const Plan& plan, size_t result, size_t item) {
   } else if (own.domain.is_scalar()) {
     recipe["shape"] = to_tuple(shape_of(view));
   } else {
-    // The size of a group along each dimension, or zero for all of it.
-    nb::list sides;
-    for (int axis = view.rank - 1; axis >= 0; --axis) {
-      const int shift = own.domain.extents.along(axis);
-      sides.append(shift == Extents::kWhole ? 0 : int64_t{1} << shift);
-    }
-    recipe["sides"] = sides;
+    recipe["sides"] = sides_of({&own.domain.extents, 1}, view.rank);
   }
   return recipe;
+}
+
+/// What ties an item's elements to each other or to their places, and so to the whole tensor.
+nb::dict ties_of(const Plan& plan, const Formula& formula, size_t item) {
+  const Plan::State& state = plan.state();
+  const Definition& definition = formula.kernel.definition();
+  Trace trace(definition.name, state.batch_of(item)->signature,
+              [&](int slot) { return state.arguments().label(slot, item); });
+  add_formula(*formula.kernel.cache(), static_cast<int>(definition.tensors.size()), true);
+
+  const int rank = state.item(item).shape.rank();
+  std::vector<Extents> groups{Extents()};
+  for (const auto& [slot, block] : trace.blocks) groups.push_back(block);
+  bool has_total = false;
+  bool has_place = false;
+  nb::list indexed;
+  for (Id id = 0; id < trace.graph.size(); ++id) {
+    const Node& node = trace.graph[id];
+    if (is_reduction(node.op)) {
+      has_total |= node.scope.is_scalar();
+      groups.push_back(node.scope.extents);
+    } else if (node.op == Op::Index && node.imm != kLinear) {
+      indexed.append(rank - 1 - static_cast<int>(node.imm));
+    } else {
+      has_place |= node.op == Op::Index || node.op == Op::IndexLow || node.op == Op::IndexHigh;
+    }
+  }
+  nb::dict ties;
+  ties["total"] = has_total;
+  ties["place"] = has_place;
+  ties["indexed"] = indexed;
+  ties["sides"] = sides_of(groups, rank);
+  return ties;
 }
 
 }  // namespace
@@ -86,6 +128,7 @@ void bind_outline(nb::module_& module) {
             return order_of(self.state().item(item).shape, self.state().leader(item));
           },
           "item"_a)
+      .def("ties", ties_of, "formula"_a, "item"_a)
       .def("recipe", recipe_for, "result"_a, "item"_a);
   module.def("outline", outline, "formula"_a, "arguments"_a, "out"_a, "skip_if"_a.none());
 }

@@ -1,9 +1,14 @@
 // sum and its kin: on a kernel's values, and on tensors.
 #include "ops/reductions.h"
 
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "autograd.h"
+#include "callable.h"
+#include "formula.h"
 #include "launch.h"
 #include "module.h"
 #include "naming.h"
@@ -50,35 +55,66 @@ ops::Reduction::Span to_span(bool per_tensor, nb::handle axis, nb::handle dim, n
   return Group::axes(axes);
 }
 
-void bind_reduction(nb::module_& module, const ops::Reduction& reduction) {
-  const auto call = [&reduction](nb::handle x, bool per_tensor, nb::handle axis, nb::handle dim,
-                                 nb::handle block, nb::handle out) {
-    const auto span =
-        naming([&] { return to_span(per_tensor, axis, dim, block); }, reduction.name, ": ");
+class PythonReduction : public Callable {
+ public:
+  explicit PythonReduction(const ops::Reduction& reduction)
+      : Callable(reduction.name,
+                 {{"x", {}},
+                  {"per_tensor", nb::bool_(false)},
+                  {"axis", nb::none()},
+                  {"dim", nb::none()},
+                  {"block", nb::none()},
+                  {"out", nb::none()}},
+                 2, "positional arguments", "others"),
+        reduction(reduction) {}
+
+  nb::object call(nb::handle self, std::span<const nb::handle> objects) const override {
+    const nb::handle x = objects[0];
+    const nb::handle out = objects[5];
+    const ops::Reduction::Span span = span_of(objects[1], objects[2], objects[3], objects[4]);
     if (is_traced({&x, 1})) {
-      refuse_out(reduction.name, out);
+      refuse_out(name(), out);
       return nb::cast(reduction(to_value(x), span));
     }
-    if (to_scalar(x))
-      throw TypeError(
-          text(reduction.name, ": x is a ", nb::inst_name(x).c_str(), ", but must be a tensor"));
-    const KernelCall on_tensors{reduction.kernel(span), {&x, 1}, out, Py_None};
-    std::optional<nb::object> result = turn_to_pytorch(Py_None, on_tensors);
-    return result ? *result : launch(on_tensors.kernel, on_tensors.arguments, out, Py_None);
-  };
-  module.def(reduction.name, call, "x"_a.none(), "per_tensor"_a = false, nb::kw_only(),
-             "axis"_a = nb::none(), "dim"_a = nb::none(), "block"_a = nb::none(),
-             "out"_a = nb::none(),
-             text(reduction.doc,
-                  ": over all elements, over each tensor, along an axis (which stays, with size "
-                  "1), or by blocks.")
-                 .c_str());
-}
+    if (to_scalar(x)) fail("x is a ", nb::inst_name(x).c_str(), ", but must be a tensor");
+    const KernelCall call{reduction.kernel(span), {&x, 1}, out, Py_None, nullptr, objects.first(5)};
+    std::optional<nb::object> result = turn_to_pytorch(self, call);
+    return result ? *result : launch(call.kernel, call.arguments, out, Py_None);
+  }
+
+  Formula formula(const nb::dict& choices) const {
+    const auto span =
+        span_of(choices["per_tensor"], choices["axis"], choices["dim"], choices["block"]);
+    return {nb::find(this), reduction.kernel(span), choices};
+  }
+
+  const ops::Reduction& reduction;
+
+ private:
+  ops::Reduction::Span span_of(nb::handle per_tensor, nb::handle axis, nb::handle dim,
+                               nb::handle block) const {
+    bool is_per_tensor = false;
+    if (!nb::try_cast(per_tensor, is_per_tensor)) {
+      fail("per_tensor is ", nb::repr(per_tensor).c_str(),
+           ", but must be True or False; an axis goes by keyword");
+    }
+    return naming([&] { return to_span(is_per_tensor, axis, dim, block); }, name(), ": ");
+  }
+};
 
 }  // namespace
 
 void bind_reductions(nb::module_& module) {
-  for (const ops::Reduction& reduction : ops::kReductions) bind_reduction(module, reduction);
+  nb::class_<PythonReduction, Callable>(module, "Reduction")
+      .def("__init__",
+           [](PythonReduction* self, std::string_view name) {
+             const auto found = std::ranges::find(ops::kReductions, name, &ops::Reduction::name);
+             if (found == ops::kReductions.end())
+               throw ValueError(text("no reduction is called ", name));
+             new (self) PythonReduction(*found);
+           })
+      .def("_formula", &PythonReduction::formula)
+      .def_prop_ro("_doc", [](const PythonReduction& self) { return self.reduction.doc; });
   module.def(
       "per_block",
       [](nb::handle x, nb::handle block) {

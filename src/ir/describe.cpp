@@ -71,6 +71,7 @@ std::string describe(const Graph& graph, std::span<const Id> roots) {
     if (!is_new(id)) continue;
     numbers[id] = count++;
     lines += text(kOpNames[static_cast<size_t>(node.op)], " ", node.type, " ", node.imm);
+    if (node.op == Op::Call) lines += particulars(graph, node);  // a release may renumber them
     for (const Id in : node.in) lines += in == kNone ? "" : text(" v", numbers[in]);
     lines += "\n";
   }

@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+import distributed_kernel_cases
 import lanewise.torch as lt
 from torch_support import ALL, assert_identical, parameters, parameters_of, random, set_gradients
 
@@ -267,6 +268,7 @@ CASES = [
     columns_get_noise_of_their_own,
     partial_gradients_are_added_up,
     state_that_is_not_sharded_alike_is_refused,
+    *distributed_kernel_cases.CASES,
     ddp,
     checkpoints_reshard,
     fsdp2,

@@ -15,7 +15,11 @@ from lanewise._autograd.launch import Trace
 from lanewise._kernel import Kernel
 
 _NOT_TENSORS = numbers.Real, np.generic, torch.SymInt, torch.SymFloat, _core.Described, type(None)
-_copy = _core.Formula(Kernel(lambda x: x))
+
+
+@Kernel
+def _snapshot(x: _core.Value) -> _core.Value:
+    return x
 
 
 def make_apply(name: str) -> Callable[..., Any]:
@@ -27,7 +31,7 @@ def make_apply(name: str) -> Callable[..., Any]:
 
 def snapshot(x: torch.Tensor) -> Any:
     """A copy of what is about to be overwritten. Inductor would drop a clone, and save x itself."""
-    return apply(_copy, [x])[0] if _interop.is_fake(x) else x.clone()
+    return apply(_core.Formula(_snapshot), [x])[0] if _interop.is_fake(x) else x.clone()
 
 
 def as_dense(gradient: torch.Tensor) -> torch.Tensor:
@@ -45,7 +49,10 @@ def is_traced(leaves: list[Any]) -> bool:
 
 def refuse_other_modes(name: str, leaves: list[Any]) -> None:
     if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(f"{name}: does not work under torch.func; use torch.autograd")
+        raise NotImplementedError(
+            f"{name}: does not work under torch.func's transforms, such as vmap and grad; "
+            "call it on the whole batch, or use torch.autograd"
+        )
     if torch.autograd.forward_ad._current_level >= 0 and any(
         isinstance(leaf, torch.Tensor) and _interop.has_tangent(leaf) for leaf in leaves
     ):
@@ -56,10 +63,11 @@ def accepted(formula: _core.Formula, arguments: list[Any]) -> list[Any]:
     """Refuses what PyTorch cannot follow, and takes a 0-d CPU tensor beside others as it does."""
     for label, x in labelled(formula.parameters, arguments):
         if not isinstance(x, (torch.Tensor, *_NOT_TENSORS)):
-            raise TypeError(
-                f"{formula.name}: {label} is a {type(x).__name__}, but autograd and torch.compile "
-                "take only PyTorch's tensors and numbers"
+            why = _core.why_no_tensor(x) or (
+                f"is a {type(x).__name__}, but autograd and torch.compile take only PyTorch's "
+                "tensors and numbers"
             )
+            raise TypeError(f"{formula.name}: {label} {why}")
         if isinstance(x, torch.Tensor) and x.is_complex():
             raise TypeError(f"{formula.name}: {label} has dtype {x.dtype}, but must be real")
     leaves = flatten(arguments)[0]
@@ -88,7 +96,12 @@ def apply(
             f"{formula.name}: {wanted[0] if wanted else 'out'} requires grad, but out= is not "
             "differentiable; leave out= away, or use no_grad"
         )
-    traced = is_traced(flatten(arguments)[0] + places)
+    leaves = [*flatten(arguments)[0], *places]
+    if any(map(_interop.is_sharded, [*leaves, skip_if])):
+        from lanewise._autograd import sharded
+
+        return sharded.apply(formula, arguments, out, skip_if)
+    traced = is_traced(leaves)
     trace = Trace(formula, arguments, out, skip_if) if traced else None
     if wanted:
         return formula.record(arguments, skip_if, trace)

@@ -9,13 +9,16 @@ import torch
 from lanewise import _operation
 from lanewise._autograd import calls  # noqa: F401 (its operator must exist before a trace begins)
 
-# A graph may outlive every other reference to a kernel.
-_kept: dict[str, Any] = {}
-
 
 def call_by_key(key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo does not look inside. The compiler's next stage runs it on stand-in tensors."""
-    return _kept.setdefault(key, _operation.by_key[key])(*args, **kwargs)
+    operation = _operation.by_key.get(key)
+    if operation is None:
+        raise RuntimeError(
+            f"{key.partition('#')[0]}: this graph of Dynamo's refers to a kernel that is gone, or "
+            "that another process had; use torch.export for a graph that is to be saved"
+        )
+    return operation(*args, **kwargs)
 
 
 torch.compiler.allow_in_graph(call_by_key)

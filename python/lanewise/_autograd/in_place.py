@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from lanewise import _core
+from lanewise import _core, _interop
 from lanewise._autograd import calls
 from lanewise._autograd.arguments import flatten, labelled, mapped
-from lanewise._autograd.launch import Trace
+from lanewise._autograd.outline import outline_of
 
 
 def _why_autograd_refuses(x: torch.Tensor) -> str | None:
@@ -32,8 +32,8 @@ def call(formula: _core.Formula, twin: _core.Formula, given: list[Any]) -> Any:
         return given[0]
 
     # Every refusal comes before the first copy. The twin's own are the engine's.
-    if calls.is_traced(leaves):
-        Trace(twin, arguments)
+    if calls.is_traced(leaves) or any(map(_interop.is_sharded, leaves)):
+        outline_of(twin, arguments)
     else:
         twin.check(arguments)
     for label, x in labelled(twin.parameters[:1], arguments[:1]):

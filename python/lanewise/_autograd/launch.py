@@ -1,32 +1,17 @@
-"""Adds a launch to a compiler's trace, whose tensors are stand-ins.
-
-The engine outlines the call at sample sizes. PyTorch's own functions then make its results at the
-real ones, which may be symbols; and one operator fills them.
-"""
+"""Adds a launch to a compiler's trace: PyTorch's own functions make its results, and one operator
+fills them."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from lanewise import _core
-from lanewise._autograd.arguments import Lengths, entry, flatten, mapped, nest
-
-
-def _sample(number: Any) -> Any:
-    """The value that a symbol has in this trace, without a guard on it."""
-    if not isinstance(number, (torch.SymInt, torch.SymFloat)):
-        return number
-    return 2 if number.node.hint is None else number.node.hint
-
-
-def _described(x: Any) -> Any:
-    if not isinstance(x, torch.Tensor):
-        return _sample(x)
-    return _core.Described(list(map(_sample, x.shape)), list(map(_sample, x.stride())), x.dtype)
+from lanewise._autograd import operator
+from lanewise._autograd.arguments import entry, flatten
+from lanewise._autograd.outline import item_shape, outline_of, result_shape
 
 
 class Trace:
@@ -43,16 +28,15 @@ class Trace:
         self._device = next(
             x.device for x in flatten([*arguments, *out])[0] if isinstance(x, torch.Tensor)
         )
-        self.outline = _core.outline(
-            formula, mapped(_described, arguments), mapped(_described, out), _described(skip_if)
-        )
+        self.outline = outline_of(formula, arguments, out, skip_if)
 
     def without_values(self, x: torch.Tensor) -> torch.Tensor:
         return x.new_empty_strided(x.shape, (0,) * x.ndim)
 
     def layout(self, item: int) -> torch.Tensor:
         """A tensor in the memory order that the launch follows."""
-        return self._empty(self._shape(item), self.outline.leader_order(item), "uint8")
+        shape = item_shape(self.outline, self._arguments, item)
+        return self._empty(shape, self.outline.leader_order(item), "uint8")
 
     def launch(self) -> list[Any]:
         """Gives a tensor, or a list, for each result."""
@@ -72,13 +56,8 @@ class Trace:
                 for item, (recipe, x) in enumerate(zip(recipes, made, strict=True))
             ]
             places[k], results[k] = (made, every) if is_list else (made[0], every[0])
-        written = [x for slot, x in enumerate(self._arguments) if self.outline.writes(slot)]
-        _add_operator(self._formula, self._arguments, self._skip_if, places, written)
+        operator.add_to_trace(self._formula, self.outline, self._arguments, places, self._skip_if)
         return results
-
-    def _shape(self, item: int) -> Any:
-        inputs = (entry(self._arguments[slot], item) for slot in self.outline.inputs(item))
-        return torch.broadcast_shapes(*(x.shape for x in inputs if isinstance(x, torch.Tensor)))
 
     def _empty(self, shape: Sequence[Any], order: Sequence[int], dtype: str) -> torch.Tensor:
         return torch.empty_permuted(
@@ -88,72 +67,5 @@ class Trace:
     def _new(self, recipe: dict[str, Any], item: int) -> Any:
         if "dtype" not in recipe:
             return None
-        if "like" in recipe:
-            shape = entry(self._arguments[recipe["like"]], item).shape
-        elif "sides" in recipe:
-            pairs = zip(self._shape(item), recipe["sides"], strict=True)
-            shape = [(size + side - 1) // side if side else 1 for size, side in pairs]
-        else:
-            shape = recipe["shape"]
+        shape = result_shape(self.outline, self._arguments, item, recipe)
         return self._empty(shape, recipe["order"], recipe["dtype"])
-
-
-class _Operand(NamedTuple):
-    """An argument that the operator supplies."""
-
-    source: str
-    place: int
-
-
-# What the operator's key stands for: a kernel, and its flattened arguments, skip_if and results.
-_launches: dict[str, tuple[_core.Formula, list[Any], Lengths]] = {}
-_serials = itertools.count()
-
-
-def _add_operator(
-    formula: _core.Formula,
-    arguments: list[Any],
-    skip_if: Any,
-    places: list[Any],
-    assigned: list[Any],
-) -> None:
-    written = list(
-        {id(x): x for x in flatten(assigned + places)[0] if isinstance(x, torch.Tensor)}.values()
-    )
-    written_at = {id(x): place for place, x in enumerate(written)}
-    given: dict[str, list[Any]] = {"read": [], "sizes": []}
-
-    def operand(leaf: Any) -> Any:
-        if id(leaf) in written_at:
-            return _Operand("written", written_at[id(leaf)])
-        if not isinstance(leaf, (torch.Tensor, torch.SymInt)):
-            return float(leaf) if isinstance(leaf, torch.SymFloat) else leaf
-        source = "read" if isinstance(leaf, torch.Tensor) else "sizes"
-        given[source].append(leaf)
-        return _Operand(source, len(given[source]) - 1)
-
-    leaves, lengths = flatten([*arguments, skip_if, *places])
-    key = f"{formula.name}#{next(_serials)}"
-    _launches[key] = formula, list(map(operand, leaves)), lengths
-    torch.ops.lanewise.launch(key, given["read"], written, given["sizes"])
-
-
-def _launch(key: str, read: list[Any], written: list[Any], sizes: list[int]) -> None:
-    formula, leaves, lengths = _launches[key]
-    given = {"read": read, "written": written, "sizes": sizes}
-    everything = nest(
-        (given[x.source][x.place] if isinstance(x, _Operand) else x for x in leaves), lengths
-    )
-    count = len(formula.parameters)
-    skip_if, *places = everything[count:]
-    # An exported graph has no backward pass, so there the kernel refuses what requires grad.
-    formula.launch(everything[:count], tuple(places) or None, skip_if)
-
-
-_library = torch.library.Library("lanewise", "FRAGMENT")
-_library.define(
-    "launch(str key, Tensor[] read, Tensor(a!)[] written, SymInt[] sizes) -> ()",
-    tags=(torch.Tag.needs_exact_strides,),
-)
-_library.impl("launch", _launch, "CompositeExplicitAutograd")
-_library.impl("launch", lambda *_: None, "Meta")

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import lanewise as lw
-from lanewise import _core
+from lanewise import _core, _interop
+from lanewise._autograd.arguments import labelled
 from lanewise._autograd.calls import refuse_other_modes
 
 
@@ -59,12 +60,15 @@ class Norm(torch.autograd.Function):
 def norm(tensors: Any, order: float, per_tensor: bool, out: Any) -> Any:
     listed = list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
     refuse_other_modes("norm", listed)
+    for label, x in labelled(["tensors", "out"], [tensors, out]):
+        if _interop.is_sharded(x):
+            raise TypeError(f"norm: {label} is a DTensor; use lanewise.torch.get_total_norm")
     if out is not None:
         raise ValueError("norm: a tensor requires grad, but out= is not differentiable")
     for place, x in enumerate(listed):
         if not isinstance(x, torch.Tensor):
-            raise TypeError(
-                f"norm: tensors[{place}] is a {type(x).__name__}, but autograd takes only "
-                "PyTorch's tensors"
+            why = _core.why_no_tensor(x) or (
+                f"is a {type(x).__name__}, but autograd takes only PyTorch's tensors"
             )
+            raise TypeError(f"norm: tensors[{place}] {why}")
     return Norm.apply(order, bool(per_tensor), *listed)

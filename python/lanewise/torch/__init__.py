@@ -1,6 +1,9 @@
 """Drop-in replacements for PyTorch's optimizers, loss scaler and gradient clipping."""
 
 from lanewise.torch import _check_version  # noqa: F401
+
+# isort: split
+from lanewise._autograd import calls as _calls  # noqa: F401 (torch.export.load needs its operator)
 from lanewise.torch._clip import (
     clip_grad_norm_,
     clip_grad_value_,

@@ -1,0 +1,53 @@
+"""What the engine makes of a call whose tensors have no memory here: stand-ins, and DTensors.
+
+The engine outlines the call at sample sizes, and says how its shapes follow from the real ones,
+which may be symbols.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lanewise import _core
+from lanewise._autograd.arguments import entry, mapped
+
+
+def _sample(number: Any) -> Any:
+    """The value that a symbol has in this trace, without a guard on it."""
+    if not isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return number
+    return 2 if number.node.hint is None else number.node.hint
+
+
+def _described(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return _sample(x)
+    return _core.Described(list(map(_sample, x.shape)), list(map(_sample, x.stride())), x.dtype)
+
+
+def outline_of(
+    formula: _core.Formula, arguments: list[Any], out: Sequence[Any] = (), skip_if: Any = None
+) -> _core.Outline:
+    """Checks a call. `out` is empty, or has a place or None for each result."""
+    return _core.outline(
+        formula, mapped(_described, arguments), mapped(_described, out), _described(skip_if)
+    )
+
+
+def item_shape(outline: _core.Outline, arguments: list[Any], item: int) -> Any:
+    inputs = (entry(arguments[slot], item) for slot in outline.inputs(item))
+    return torch.broadcast_shapes(*(x.shape for x in inputs if isinstance(x, torch.Tensor)))
+
+
+def result_shape(
+    outline: _core.Outline, arguments: list[Any], item: int, recipe: dict[str, Any]
+) -> Any:
+    if "like" in recipe:
+        return entry(arguments[recipe["like"]], item).shape
+    if "sides" not in recipe:
+        return recipe["shape"]
+    pairs = zip(item_shape(outline, arguments, item), recipe["sides"], strict=True)
+    return [(size + side - 1) // side if side else 1 for size, side in pairs]
