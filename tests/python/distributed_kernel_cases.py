@@ -63,9 +63,10 @@ def compare(function, *inputs, orders=2, prepare=lambda f: f):
     assert_close([y.full_tensor() for y in found], expected, rtol=0, atol=0)
     gradients = []
     for order in range(orders):
+        # Not through full_tensor, whose own second derivative is lost in PyTorch 2.10.
         found, expected = (
-            torch.autograd.grad(sum((y * y).sum() for y in ys), xs, create_graph=order + 1 < orders)
-            for ys, xs in [([y.full_tensor() for y in found], inputs), (expected, wholes)]
+            torch.autograd.grad(ys, xs, ys, create_graph=order + 1 < orders)
+            for ys, xs in [(found, inputs), (expected, wholes)]
         )
         for ours, theirs in zip(found, expected, strict=True):
             tolerance = 1e-4 * theirs.abs().max().item()
