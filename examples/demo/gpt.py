@@ -1,19 +1,24 @@
 """A small GPT that reads bytes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
 VOCABULARY = 256
 HEAD_WIDTH = 32
 
+#: Makes the norm of a width.
+Norm = Callable[[int], nn.Module]
+
 
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, norm: Norm) -> None:
         super().__init__()
-        self.to_heads = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.to_heads = nn.Sequential(norm(width), nn.Linear(width, 3 * width))
         self.from_heads = nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            norm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -27,12 +32,12 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, width: int, layers: int, context: int) -> None:
+    def __init__(self, width: int, layers: int, context: int, norm: Norm = nn.LayerNorm) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, width)
         self.positions = nn.Parameter(torch.empty(context, width))
-        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
+        self.blocks = nn.Sequential(*(Block(width, norm) for _ in range(layers)))
+        self.head = nn.Sequential(norm(width), nn.Linear(width, VOCABULARY))
         nn.init.normal_(self.embedding.weight, std=0.1)
         nn.init.normal_(self.positions, std=0.1)
 

@@ -1,9 +1,14 @@
 """A real model, trained once with PyTorch's fused step and once with ours."""
 
+import dataclasses
+import functools
+import runpy
+
 import pytest
 import torch
 
 from demo import steps, tasks
+from demo.gpt import GPT
 from demo.training import train
 
 
@@ -24,3 +29,17 @@ def test_loss_follows_pytorch_and_overflows_are_skipped(torch_device):
     tolerance = 1e-3 if device.type == "cpu" else 1e-2
     assert losses == pytest.approx([each.loss for each in theirs], rel=tolerance)
     assert min(losses[-5:]) < 0.75 * losses[0]
+
+
+def test_a_users_rms_norm_trains_as_pytorchs_does(torch_device):
+    device = torch.device(torch_device)
+    task = tasks.small_gpt(width=64, layers=2, context=32, batch=8, steps=40)
+
+    def losses(norm):
+        changed = dataclasses.replace(task, make_model=lambda: GPT(64, 2, 32, norm))
+        return [each.loss for each in train(changed, steps.lanewise_step, device)]
+
+    ours = losses(runpy.run_path(tasks.ROOT / "examples/python/rms_norm.py")["RMSNorm"])
+    theirs = losses(functools.partial(torch.nn.RMSNorm, eps=1e-6))
+    assert ours == pytest.approx(theirs, rel=1e-3 if device.type == "cpu" else 1e-2)
+    assert min(ours[-5:]) < 0.75 * ours[0]
