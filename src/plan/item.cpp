@@ -136,12 +136,17 @@ void Item::describe_result(Arguments& arguments, int slot, const Result& result)
 }
 
 void Item::fit(Arguments& arguments, const Schedule& schedule, bool is_first) const {
+  // Such an input took no part in broadcasting, even if its blocks have one element.
+  const auto is_per_block = [&](int slot) {
+    return !std::ranges::binary_search(slots_, slot) && arguments[slot].size() != 0 &&
+           arguments.entry(slot, position).view.present();
+  };
   for (int slot = 0; std::cmp_less(slot, arguments.kernel().tensors.size()); ++slot) {
     const Use& use = schedule.uses[slot];
     if (arguments.items() == 0) break;
     if (use.is_written) {
       fit_written(arguments, slot, use.block);
-    } else if (slot < arguments.inputs() ? use.block != Extents() : use.is_read) {
+    } else if (slot < arguments.inputs() ? is_per_block(slot) : use.is_read) {
       const bool is_scalar = slot >= arguments.inputs() &&
                              count_of(shape_of(arguments.entry(slot, position).view)) == 1;
       if (!is_scalar) fit_by_blocks(arguments, slot, use.block);

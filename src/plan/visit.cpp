@@ -126,7 +126,8 @@ Visit::Visit(const Arguments& arguments, const Batch& batch, const Stage& stage,
   layout.starts = std::move(starts);
   size_class = lanewise::size_class(stage, layout, square_dimension);
   // A row without elements still has a sum.
-  is_empty = stage.unit == Extents::row() ? layout.height * layout.planes == 0 : layout.count == 0;
+  is_empty =
+      stage.unit.width == Extents::kWhole ? layout.height * layout.planes == 0 : layout.count == 0;
 }
 
 }  // namespace lanewise

@@ -76,7 +76,7 @@ Scope domain_of_assignment(const Trace& trace, const Effect& effect) {
     fail<ValueError>(who, " has one element for each block, but its new value varies within one");
   }
   const Scope row = Scope::group(Extents::row());
-  const bool is_by_row = (trace.types[effect.slot].repeats & 1) != 0 && domain_of(value) == row;
+  const bool is_by_row = (trace.types[effect.slot].repeats & 1) != 0 && value.scope.contains(row);
   return is_by_row ? row : Scope::element();
 }
 

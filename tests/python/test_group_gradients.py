@@ -257,6 +257,20 @@ def test_a_second_gradient_that_only_some_items_owe_to_a_total(torch_device, is_
     assert gradgradcheck(some, [leaf(3, torch_device, F64, k) for k in range(4)])
 
 
+@pytest.mark.parametrize("width", [0, 9])
+def test_squares_summed_across(torch_device, width):
+    kernel = lw.kernel(lambda x, gain: lw.sum(lw.sum(x * gain, block=(2, 4)), axis=(0, -1)))
+    x, gain = leaf((2, 5, width), torch_device, F64), leaf((), torch_device, F64, 1)
+    seed, weights = leaf((1, 3, 1), torch_device, F64, 2), leaf(x.shape, torch_device, F64, 3)
+
+    def derivatives(y):
+        first = torch.autograd.grad(y, (x, gain), seed, create_graph=True)
+        return y, first, torch.autograd.grad(first[0], (gain, seed), weights)
+
+    bands = torch.stack([band.sum() for band in (x * gain).split(2, 1)])
+    assert_close(derivatives(kernel(x, gain)), derivatives(bands.reshape(1, 3, 1)))
+
+
 def test_the_largest_of_an_empty_row_has_a_second_gradient(torch_device):
     x, seed = leaf((2, 0), torch_device), leaf((2, 1), torch_device)
     [first] = torch.autograd.grad(lw.amax(x, axis=-1), x, seed, create_graph=True)

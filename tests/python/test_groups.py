@@ -177,6 +177,18 @@ def test_a_reduction_of_groups_takes_each_once(device, shape):
     assert_all_same(nested(put(x, device)), expected)
 
 
+def test_a_tensor_of_rows_takes_any_value_that_is_constant_along_them(device):
+    @lw.kernel
+    def update(x, count, total):
+        lw.assign(count, count + 1)
+        lw.assign(total, lw.sum(x))
+        return lw.sum(x, axis=-1) * count
+
+    x, count, total = (put(np.full((3, width), 2, F32), device) for width in (5, 1, 1))
+    expected = [np.full((3, 1), value, F32) for value in (20, 3, 30)]
+    assert_all_same([update(x, count, total), count, total], expected)
+
+
 @pytest.mark.parametrize("block", [2, 32, 4096, (4, 8), (128, 128)], ids=str)
 def test_an_input_with_an_element_for_each_block(device, block):
     @lw.kernel
@@ -401,6 +413,12 @@ def test_mistakes_are_named_and_nothing_is_written(body, error, message):
     with pytest.raises(error, match=message):
         lw.kernel(body)(x, s, out=out)
     assert (s == 1).all() and (out == 1).all()
+
+
+@pytest.mark.parametrize("block", [1, (1, 1)], ids=str)
+def test_an_input_for_blocks_of_one_has_its_shape_checked(block):
+    with pytest.raises(ValueError, match=r"s has shape \(2, 2\), but needs \(4, 6\)"):
+        lw.kernel(lambda x, s: x * lw.per_block(s, block))(np.ones((4, 6)), np.ones((2, 2)))
 
 
 def test_the_item_that_lacks_an_axis_is_named():
