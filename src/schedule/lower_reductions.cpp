@@ -28,12 +28,13 @@ Id in_steps(Graph& graph, const Node& node, Id x, Scope from) {
   const Scope to = node.scope;
   const Scope elements = Scope::element();
   if (from == to) return x;
-  if (to.is_local()) {
+  // A gradient may ask for the values of blocks as terms at the elements, to sum down columns.
+  if (to.is_local() || to == elements) {
     // Zeros change nothing in a balanced tree, so a block's value can stand at its first element.
     if (from != elements && node.op == Op::Sum) {
       x = graph.add(Op::Select, type, is_first_of(graph, from.extents), x, graph.constant(type, 0));
     }
-    return step(x, elements, to);
+    return to == elements ? x : step(x, elements, to);
   }
   // What is known only in logical order cannot be cut into chunks of memory order.
   const bool by_runs = to.is_scalar() && graph[x].is_grouped;

@@ -271,6 +271,11 @@ def test_squares_summed_across(torch_device, width):
     assert_close(derivatives(kernel(x, gain)), derivatives(bands.reshape(1, 3, 1)))
 
 
+def test_the_largest_down_a_column_of_blocks_one_element_wide(torch_device):
+    kernel = lw.kernel(lambda x: lw.amax(lw.sum(x, block=(2, 1)), axis=-2) ** 2)
+    assert gradgradcheck(kernel, leaf((5, 3), torch_device, F64))
+
+
 def test_the_largest_of_an_empty_row_has_a_second_gradient(torch_device):
     x, seed = leaf((2, 0), torch_device), leaf((2, 1), torch_device)
     [first] = torch.autograd.grad(lw.amax(x, axis=-1), x, seed, create_graph=True)
