@@ -339,3 +339,30 @@ def test_skips_are_counted(torch_device, kind, way):
         scaler.update()
         counts.append(count.item())
     assert counts == [0, 1, 2, 2, 3]
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_closures_gradients_are_unscaled_once(torch_device, clips, hooked):
+    ours, theirs = (torch.ones(4, device=torch_device, requires_grad=True) for _ in range(2))
+    optimizer, reference = lt.SGD([ours], lr=0.1), torch.optim.SGD([theirs], lr=0.1)
+    scaler = lt.GradScaler(ours.device.type, init_scale=1024.0)
+    if hooked:
+        optimizer.register_step_pre_hook(lambda *_: None)
+
+    def closure(param, optimizer, scaler, slope):
+        optimizer.zero_grad()
+        scaler.scale(slope * param.square().sum()).backward()
+        if clips:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(param, 1.0)
+
+    disabled = torch.amp.GradScaler("cpu", enabled=False)
+    for slope in 1, 2, math.inf:
+        scaler.scale(ours.sum()).backward()
+        scaler.step(optimizer, functools.partial(closure, ours, optimizer, scaler, slope))
+        scaler.update()
+        if math.isfinite(slope):
+            reference.step(functools.partial(closure, theirs, reference, disabled, slope))
+        torch.testing.assert_close(ours, theirs)
+    assert (scaler.get_scale(), optimizer.skipped_steps.item()) == (512, 1)

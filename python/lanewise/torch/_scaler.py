@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,12 +25,13 @@ class GradScaler(grad_scaler.GradScaler):
     That step only reads the gradients, so they stay scaled; `unscale_` first gives unscaled ones.
     """
 
-    #: Shows whether a closure has made new gradients.
-    _has_scaled = False
+    #: While a step's closure runs: the scaler's record of that optimizer.
+    _closures_state: dict[str, Any] | None = None
 
     def scale(self, outputs: Outputs) -> Outputs:  # type: ignore[override]
         """As PyTorch's."""
-        self._has_scaled = True
+        if self._closures_state is not None:  # new gradients are coming, which are scaled
+            self._closures_state.update(stage=OptState.READY, found_inf_per_device={})
         return super().scale(outputs)  # type: ignore[call-overload,no-any-return]
 
     def _unscale_grads_(
@@ -65,6 +67,8 @@ class GradScaler(grad_scaler.GradScaler):
             optimizer.found_inf = _any_of(list(state["found_inf_per_device"].values()), scale)
         try:
             if is_watched:
+                if args and callable(args[0]):
+                    args = functools.partial(self._run_and_unscale, optimizer, args[0]), *args[1:]
                 result = _step_if_finite(optimizer, *args, **kwargs)
             else:
                 result = optimizer.step(*args, **kwargs)
@@ -85,12 +89,28 @@ class GradScaler(grad_scaler.GradScaler):
         has_gradients = any(param.grad is not None for param in optimizer._parameters())
         if has_gradients and state["stage"] is OptState.READY:
             self.unscale_(optimizer)
-        self._has_scaled = False
         with torch.enable_grad():
-            loss = closure()
-        if self._has_scaled:
-            state.update(stage=OptState.READY, found_inf_per_device={})
+            loss = self._run(optimizer, closure)
         self.step(optimizer)
+        return loss
+
+    def _run(self, optimizer: FusedOptimizer, closure: Callable[[], Any]) -> Any:
+        """Runs a closure, whose calls of `scale` and `unscale_` say what it leaves."""
+        outer = self._closures_state
+        self._closures_state = self._per_optimizer_states[id(optimizer)]
+        try:
+            return closure()
+        finally:
+            self._closures_state = outer
+
+    def _run_and_unscale(self, optimizer: FusedOptimizer, closure: Callable[[], Any]) -> Any:
+        """For a closure that the user's own `step` calls, and whose gradients it may then read."""
+        loss = self._run(optimizer, closure)
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is OptState.READY:
+            self.unscale_(optimizer)
+        flags = list(state["found_inf_per_device"].values())
+        optimizer.found_inf = _any_of(flags, optimizer.step_skipped)
         return loss
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
