@@ -315,6 +315,69 @@ def test_gradients_that_come_after_a_clip_are_not_clipped(torch_device):
     assert model[0].item() == pytest.approx(-1.5, rel=1e-5)
 
 
+def clip_by_value_too(accelerator, params, optimizer, clip):
+    clip()
+    accelerator.clip_grad_value_(params, 0.7)
+    optimizer.step()
+
+
+def clip_a_part_too(accelerator, params, optimizer, clip):
+    clip()
+    accelerator.clip_grad_norm_(params[1:], 0.5)
+    optimizer.step()
+
+
+def clip_before_a_hook(accelerator, params, optimizer, clip):
+    clip()
+    optimizer.optimizer.register_step_pre_hook(
+        lambda *_: torch.nn.utils.clip_grad_value_(params, 0.7)
+    )
+    optimizer.step()
+
+
+def clip_before_a_closure(accelerator, params, optimizer, clip):
+    clip()
+    optimizer.step(lambda: accelerator.backward(params[0] * 5))
+
+
+def clip_in_a_closure(accelerator, params, optimizer, clip):
+    optimizer.step(clip)
+
+
+def step_past_the_wrapper(accelerator, params, optimizer, clip):
+    clip()
+    optimizer.optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("loop", "scaled"),
+    [
+        (clip_by_value_too, False),
+        (clip_a_part_too, False),
+        (clip_before_a_hook, False),
+        (clip_before_a_hook, True),
+        (clip_before_a_closure, False),
+        (clip_in_a_closure, False),
+        (step_past_the_wrapper, False),
+    ],
+)
+def test_a_clip_keeps_its_place_among_the_users_calls(torch_device, loop, scaled):
+    def train(library):
+        reset_accelerate()
+        accelerator = Accelerator(cpu=torch_device == "cpu")
+        if scaled:
+            give_scaler(accelerator)
+        if library is lt:
+            lt.fuse_step(accelerator)
+        params = [torch.ones((), device=accelerator.device, requires_grad=True) for _ in range(2)]
+        optimizer = accelerator.prepare(library.SGD(params, lr=1))
+        accelerator.backward(3 * params[0] + 4 * params[1])
+        loop(accelerator, params, optimizer, lambda: accelerator.clip_grad_norm_(params, 1.0))
+        return params
+
+    assert_close(train(lt), train(torch.optim))
+
+
 WRAPPERS = {
     "Lightning": LightningOptimizer,
     "Fabric": lambda optimizer: lightning.Fabric(accelerator="cpu").setup_optimizers(optimizer),

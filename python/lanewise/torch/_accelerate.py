@@ -33,6 +33,8 @@ class FusedStepOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         """Gives the norm. A deferred one costs no pass of its own, but is NaN until the step."""
         earlier = self._max_norm
         self._max_norm = min(max_norm, earlier or math.inf)
+        # For a clip from within the step, and a step that goes past this wrapper.
+        self.optimizer._late_clip = self.clip_now
         if not defers_norm:
             norm = self._measure()
             if earlier is None:
@@ -43,13 +45,16 @@ class FusedStepOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         return self._deferred_norm
 
     def clip_now(self) -> None:
-        """A noted limit is not for gradients that come later."""
+        """Applies a noted limit, before other code reads or changes the gradients."""
         if self._max_norm is not None:
-            clip_grads_with_norm_(self.optimizer._parameters(), self._max_norm, self._measure())
+            norm = self._measure()
+            clip_grads_with_norm_(self.optimizer._parameters(), self._max_norm, norm)
+            if self._deferred_norm is not None:
+                self._deferred_norm.copy_(norm)
             self._forget_limit()
 
     def _forget_limit(self) -> None:
-        self._max_norm = self._deferred_norm = None
+        self._max_norm = self._deferred_norm = self.optimizer._late_clip = None
 
     def _measure(self) -> torch.Tensor:
         """The norm that the gradients have without the loss scale. It does not wait."""
@@ -69,16 +74,19 @@ class FusedStepOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self._max_norm is None or not self.gradient_state.sync_gradients:
             return super().step(closure)
-        own = self.optimizer.max_grad_norm
-        self.optimizer.max_grad_norm = min(self._max_norm, own or math.inf)
+        if closure is not None or self.optimizer._is_watched():
+            self.clip_now()
+        # An infinite limit still skips a step that is not finite.
+        own, norm = self.optimizer.max_grad_norm, self._deferred_norm
+        self.optimizer.max_grad_norm = min(self._max_norm or math.inf, own or math.inf)
+        self._forget_limit()
         try:
             result = super().step(closure)
-            if self._deferred_norm is not None:
-                self._deferred_norm.copy_(self.optimizer.grad_norm)
+            if norm is not None:
+                norm.copy_(self.optimizer.grad_norm)
             return result
         finally:
             self.optimizer.max_grad_norm = own
-            self._forget_limit()
 
     @property
     def step_was_skipped(self) -> bool:
@@ -108,8 +116,9 @@ def install(accelerator: Any) -> None:
         _adopt(wrapper)
     accelerator.prepare_optimizer = functools.partial(_prepare_optimizer, accelerator)
     accelerator.clip_grad_norm_ = functools.partial(_clip_grad_norm_, accelerator)
-    if getattr(accelerator.backward, "func", None) is not _backward:
-        accelerator.backward = functools.partial(_backward, accelerator, accelerator.backward)
+    for name in "backward", "clip_grad_value_":
+        if getattr(method := getattr(accelerator, name), "func", None) is not _after_clips:
+            setattr(accelerator, name, functools.partial(_after_clips, accelerator, method))
 
 
 def _warn_of(optimizer: torch.optim.Optimizer) -> None:
@@ -130,12 +139,12 @@ def _prepare_optimizer(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     return wrapper
 
 
-def _backward(accelerator: Any, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A step may have been left out, and the gradients cleared in a way that no wrapper sees."""
+def _after_clips(accelerator: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A call that changes the gradients must find them clipped, and leave no limit behind."""
     for wrapper in accelerator._optimizers:
         if isinstance(wrapper, FusedStepOptimizer):
             wrapper.clip_now()
-    return backward(*args, **kwargs)
+    return call(*args, **kwargs)
 
 
 def _is_trainers_own(call: FrameType) -> bool:
@@ -161,4 +170,5 @@ def _clip_grad_norm_(
             is_fused = isinstance(wrapper, FusedStepOptimizer)
             if is_fused and clipped == _with_gradients(wrapper.optimizer._parameters()):
                 return wrapper.clip_in_step(float(max_norm), _is_trainers_own(sys._getframe(1)))
-    return type(accelerator).clip_grad_norm_(accelerator, parameters, max_norm, norm_type)
+    theirs = type(accelerator).clip_grad_norm_
+    return _after_clips(accelerator, theirs, accelerator, parameters, max_norm, norm_type)

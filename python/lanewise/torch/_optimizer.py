@@ -76,6 +76,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     found_inf: torch.Tensor | float | None = None
     #: Whether any parameter had a gradient in the last step.
     had_gradients = False
+    #: Applies a clip that Accelerate's wrapper has put off, and has not given to this step.
+    _late_clip: Callable[[], None] | None = None
 
     # Made when first needed, so that a copy or an unpickled optimizer makes its own.
     _plain_stepper: _core.Stepper | None = None
@@ -304,6 +306,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         return list(zip(*map(self._hyperparameters, self.param_groups), strict=True))
 
     def _step(self) -> None:
+        if self._late_clip is not None:
+            self._late_clip()
         with self._stepping:
             if not self._step_plain():
                 self._step_in_general()
