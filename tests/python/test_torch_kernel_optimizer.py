@@ -1,7 +1,9 @@
 """A user's kernel as an optimizer."""
 
 import pickle
+from typing import ClassVar
 
+import cloudpickle
 import pytest
 import torch
 
@@ -89,3 +91,22 @@ def test_a_mistake_is_named_and_nothing_is_written(misuse, message):
     with pytest.raises((TypeError, ValueError), match=message):
         misuse(params)
     assert_identical(params, parameters("cpu"))
+
+
+def test_cloudpickle_sends_a_class_that_cannot_be_imported():
+    @lw.kernel
+    def adagrad(p, g, total, *, lr=0.1, start=0.5):
+        total = total + g * g
+        return p - lr * g / lw.sqrt(total), total
+
+    class Local(lt.KernelOptimizer):
+        kernel = adagrad
+        initial_state: ClassVar = {"total": "start"}
+
+    ours, theirs = torch.ones(3), torch.ones(3)
+    param, optimizer = pickle.loads(cloudpickle.dumps((ours, Local([ours]))))
+    reference = torch.optim.Adagrad([theirs], lr=0.1, initial_accumulator_value=0.5, eps=0)
+    param.grad = theirs.grad = torch.arange(3.0)
+    optimizer.step()
+    reference.step()
+    torch.testing.assert_close(param, theirs)

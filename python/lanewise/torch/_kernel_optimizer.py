@@ -40,6 +40,29 @@ class _RuleKernel(_core.Kernel):
         return *results, *counted
 
 
+class _RuleAttribute:
+    """A class's rule. cloudpickle sends a class of `__main__` by value, and a rule cannot go."""
+
+    def __init__(self, kernel: Kernel, states: list[str], others: list[str]) -> None:
+        self._recipe = kernel, states, others
+        self.rule = _RuleKernel(kernel, states, others)._rule(len(states))
+        self._firsts: list[tuple[str, float | str]] = []
+
+    def declare(self, key: str, first: float | str) -> None:
+        self.rule.declare(key, first)
+        self._firsts.append((key, first))
+
+    def __get__(self, instance: object, owner: type | None = None) -> _core.Rule:
+        return self.rule
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._recipe, self._firsts
+
+    def __setstate__(self, firsts: list[tuple[str, float | str]]) -> None:
+        for key, first in firsts:
+            self.declare(key, first)
+
+
 class KernelOptimizer(FusedOptimizer):
     """Subclass this, and set `kernel` to a @lanewise.kernel.
 
@@ -69,9 +92,9 @@ class KernelOptimizer(FusedOptimizer):
         states = [key for key in cls.scalar_state if key != "step"]
         states += [key for key in kernel._scalars if key == "step"]
         others = [key for key in kernel._scalars if key not in states]
-        rule = _RuleKernel(kernel, states, others)._rule(len(states))
+        made = _RuleAttribute(kernel, states, others)
         state_names = {*kernel._tensors[2:], *states}
-        masters = [each.name for each in rule.state_lists() if each.is_master]
+        masters = [each.name for each in made.rule.state_lists() if each.is_master]
         taken = {*cls._options, "params", *masters}
         clashes = taken & {*others, *state_names} | {"step"} & set(kernel._tensors[2:])
         if clashes:
@@ -81,10 +104,10 @@ class KernelOptimizer(FusedOptimizer):
                 raise TypeError(
                     f"{name}: initial_state has {key}={value!r}, which the kernel lacks"
                 )
-            rule.declare(key, value if isinstance(value, str) else float(value))
+            made.declare(key, value if isinstance(value, str) else float(value))
         parameters = inspect.signature(kernel).parameters
         cls._defaults = {key: parameters[key].default for key in others}
-        cls._rule = rule
+        cls._rule = made  # type: ignore[assignment]
         if inspect.unwrap(cls.__init__) is KernelOptimizer.__init__:
             cls._declare(parameters_of(KernelOptimizer.__init__) + [parameters[k] for k in others])
 
