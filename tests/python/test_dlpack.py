@@ -74,8 +74,8 @@ def test_a_copy_or_an_immutable_array_is_only_read(kind):
 
 
 def test_jaxs_own_array_is_only_read():
-    jnp = pytest.importorskip("jax.numpy", reason="the release checks install JAX")
-    x = jnp.float32([-1, 2])
+    jax = pytest.importorskip("jax", reason="the release checks install JAX")
+    x = jax.device_put(np.float32([-1, 2]), jax.devices("cpu")[0])
     assert_only_read(x, x)
 
 

@@ -322,7 +322,8 @@ def test_a_growth_interval_may_be_too_long_to_end(torch_device, interval):
 @pytest.mark.parametrize("kind", [lt.AdamW, lt.LAMB])
 @pytest.mark.parametrize("way", ["fused", "unscaled", "hooked", "clipped", "PyTorch's"])
 def test_skips_are_counted(torch_device, kind, way):
-    dtypes = torch.float32, torch.float32, torch.bfloat16, torch.float32
+    low = torch.float64 if way == "PyTorch's" else torch.bfloat16  # which its CUDA kernel lacks
+    dtypes = torch.float32, torch.float32, low, torch.float32
     params = [with_gradient(1, torch_device, dtype) for dtype in dtypes]
     params[0].grad = None
     optimizer = kind(params, fused=True, max_grad_norm=1.0 if way == "clipped" else None)
