@@ -270,7 +270,7 @@ std::vector<nb::object> record(const Formula& formula, std::span<const nb::handl
 }
 
 void bind_node(nb::module_& module) {
-  nb::class_<Record>(module, "Record");
+  const nb::class_<Record> opaque(module, "Record");
   module.def("forward", [](nb::handle context, nb::handle record, const nb::args& /*inputs*/) {
     return nb::cast<Record&>(record).forward(record, context);
   });

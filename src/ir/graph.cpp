@@ -29,8 +29,11 @@ void infer(const Graph& graph, Node& node) {
     case Op::Code: node.scope = {Level::Entry}; break;
     case Op::Raise: node.scope = Scope::element(); break;
     case Op::Index: node.is_grouped = true; break;
-    // An operand with one element for each row merely broadcasts.
-    case Op::Argument: node.is_grouped = is_group && node.scope.extents != Extents::row(); break;
+    // An operand with one element for each row, or for all rows, merely broadcasts.
+    case Op::Argument:
+      node.is_grouped = is_group && node.scope.extents != Extents::row() &&
+                        node.scope.extents != Extents{Extents::kWhole, Extents::kLargestBlock};
+      break;
     case Op::Request:
     case Op::Sum:
     case Op::Largest:
@@ -44,6 +47,11 @@ void infer(const Graph& graph, Node& node) {
 }
 
 }  // namespace
+
+Scope domain_of(const Node& node) {
+  const bool is_reduced = node.scope.is_scalar() ? node.depth > 0 : node.is_grouped;
+  return is_reduced ? node.scope : Scope::element();
+}
 
 /// Of `uint64(high) << 32 | uint64(low)`, one half, still as a uint64; of anything else, kNone.
 Id Graph::half_of(Id joined, bool high) const {
@@ -70,7 +78,8 @@ Id Graph::simplify(const Node& node) {
   switch (node.op) {
     case Op::Select:
       if (nodes_[a].op == Op::Constant) return bits(a) != 0 ? b : c;
-      return b == c ? b : kNone;
+      // Which groups a value has is not yet known while a body is recorded.
+      return b == c && nodes_[b].op == Op::Constant ? b : kNone;
     case Op::Convert: return nodes_[a].type == node.type ? a : kNone;
     case Op::Bitcast:
       if (nodes_[a].type == node.type) return a;
@@ -99,7 +108,9 @@ Id Graph::simplify(const Node& node) {
 
 Id Graph::add(Node node) {
   infer(*this, node);
-  if (const Id simpler = simplify(node); simpler != kNone) return simpler;
+  // An operand that makes no difference to the value still has its say in the shape.
+  const Id simpler = simplify(node);
+  if (simpler != kNone && domain_of(nodes_[simpler]) == domain_of(node)) return simpler;
   if (size() == kMaxNodes) {
     throw ValueError(text("a kernel may have at most ", kMaxNodes, " primitive operations"));
   }

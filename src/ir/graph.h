@@ -122,6 +122,10 @@ struct Node {
   bool is_grouped = false;
 };
 
+/// What a value has one element for, when it is a result or is reduced. A reduction's value keeps
+/// its scope. Anything else is broadcast to the elements, as a call's inputs are.
+Scope domain_of(const Node& node);
+
 class Graph {
  public:
   static constexpr int kMaxNodes = 1 << 16;

@@ -11,6 +11,8 @@ namespace lanewise {
 struct Extents {
   /// In place of a power of two: the whole axis, however long.
   static constexpr int kWhole = 63;
+  /// The log2 of a block's longest side.
+  static constexpr int kLargestBlock = 30;
 
   /// The log2 of the size along axis 0, and along axis 1.
   uint8_t width = 0;

@@ -72,8 +72,9 @@ void Item::read(const Arguments& arguments, size_t at, const Recording& recordin
   }
 }
 
-void Item::add_shapes(const Arguments& arguments, int rank_needed, bool is_derived,
+void Item::add_shapes(const Arguments& arguments, const Recording& recording, bool is_derived,
                       Signature& into) const {
+  const int rank_needed = recording.rank_needed;
   // Empty lists have no shapes, and so no axis to miss.
   into.rank = arguments.items() == 0 ? rank_needed : std::min(shape.rank(), rank_needed);
   for (int slot = 0; std::cmp_less(slot, arguments.kernel().tensors.size()); ++slot) {
@@ -81,7 +82,10 @@ void Item::add_shapes(const Arguments& arguments, int rank_needed, bool is_deriv
     if (type.form < Form::ZeroDim || arguments[slot].size() == 0) continue;
     const View view = arguments.entry(slot, position).view;
     type.repeats = axes_to_sum(view, shape, into.is_list && !type.per_item);
-    if (!is_derived) type.repeats &= 1;
+    // What repeats down a tensor that is one element wide is the same throughout a square.
+    if (recording.has_squares && (type.repeats & 2) != 0)
+      type.repeats |= unit_axes(shape_of(view)) & 1;
+    if (!is_derived) type.repeats &= recording.has_squares ? 3 : 1;
     type.lacks_axes = is_derived && view.rank < shape.rank();
   }
 }

@@ -14,7 +14,7 @@ class Item {
   void read(const Arguments& arguments, size_t position, const Recording& recording);
 
   /// Adds to a signature what groups and gradients need to know of the shapes.
-  void add_shapes(const Arguments& arguments, int rank_needed, bool is_derived,
+  void add_shapes(const Arguments& arguments, const Recording& recording, bool is_derived,
                   Signature& into) const;
 
   /// Checks the shapes of the tensors that take no part in broadcasting, and describes the new

@@ -120,7 +120,7 @@ int Plan::State::batch_for(Kernel::Cache& kernel, size_t position) {
   }
   Signature shaped = signature_;
   item_.read(arguments_, position, *recording);
-  item_.add_shapes(arguments_, recording->rank_needed, kernel.is_derived(), shaped);
+  item_.add_shapes(arguments_, *recording, kernel.is_derived(), shaped);
   const auto index = std::ranges::find(batches_, shaped, &Batch::signature) - batches_.begin();
   if (std::cmp_equal(index, batches_.size()))
     batches_.push_back({signature_, recording, shaped, position});

@@ -96,7 +96,7 @@ void choose_vector(const Stage& stage, std::span<const Layout> items, int widest
   }
   Walk longer = walk;
   longer.vector = std::clamp(16 / bytes, walk.vector, stage.has_columns ? std::min(most, 8) : most);
-  if (choose_access(stage, items, longer)) walk = longer;
+  if (choose_access(stage, items, longer)) walk = std::move(longer);
 }
 
 /// The widest pieces, up to 2^most, that leave at most an eighth of the threads idle.

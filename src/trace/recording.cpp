@@ -69,12 +69,14 @@ Recording::Recording(const Definition& kernel, const Signature& key, const Trace
   blocks = std::move(trace.blocks);
   requests = std::move(trace.requests);
   rank_needed = trace.rank_needed;
+  has_squares = trace.has_squares;
   reinterpreted = std::move(trace.reinterpreted);
 }
 
 std::vector<Value> Recording::replay(int first_scalar, bool with_effects) const {
   Trace& trace = Trace::current();
   trace.blocks.insert(blocks.begin(), blocks.end());
+  trace.has_squares = has_squares;
 
   std::vector<Id> roots;
   for (const Result& result : results) roots.push_back(result.node);

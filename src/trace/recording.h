@@ -46,6 +46,7 @@ struct Recording {
   std::map<int, Extents> blocks;
   std::vector<Request> requests;
   int rank_needed = 0;
+  bool has_squares = false;
   std::vector<std::pair<Id, Id>> reinterpreted;
 };
 

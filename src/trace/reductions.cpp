@@ -16,7 +16,7 @@ using Kind = Request::Kind;
 using Span = decltype(Request::over);
 using Strength = Value::Strength;
 
-constexpr int64_t kLargestSide = 1 << 30;
+constexpr int64_t kLargestSide = 1 << Extents::kLargestBlock;
 
 int64_t checked_side(int64_t side) {
   if (side < 1 || side > kLargestSide || !std::has_single_bit(static_cast<uint64_t>(side))) {
@@ -41,6 +41,7 @@ void note_axis(int64_t axis) {
 void note_axes(const Group& group) {
   for (const int axis : group.whole_axes()) note_axis(axis);
   note_axis(group.height() != 0 ? -2 : -1);
+  Trace::current().has_squares |= group.height() > 1;
 }
 
 /// The result has x's dtype.
@@ -163,11 +164,6 @@ Value per_block(Value parameter, const Group& block) {
   return parameter;
 }
 
-Scope domain_of(const Node& node) {
-  const bool is_reduced = node.scope.is_scalar() ? node.depth > 0 : node.is_grouped;
-  return is_reduced ? node.scope : Scope::element();
-}
-
 int resolve_axis(int64_t axis) {
   const Trace& trace = Trace::current();
   const int rank = trace.signature.rank;
@@ -210,7 +206,11 @@ Id resolve(const Request& request, Id x) {
   // Whole rows of several squares would be a group that nothing else is.
   const bool is_band =
       to.is_local() && to.extents.width == Extents::kWhole && to.extents.height != 0;
-  if (!to.contains(from) || is_band || (from == to && to.is_scalar())) {
+  if (is_band) {
+    fail<ValueError>("the values of squares can be reduced over larger squares or over a tensor, ",
+                     "but not along a row");
+  }
+  if (!to.contains(from) || (from == to && to.is_scalar())) {
     fail<ValueError>(
         "a reduction's value can be reduced again only over groups that hold its own: ",
         "runs in a row, rows in a tensor, or tensors in a list");

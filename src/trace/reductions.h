@@ -5,10 +5,6 @@
 
 namespace lanewise {
 
-/// What a value has one element for, when it is a result or is reduced. A reduction's value keeps
-/// its scope. Anything else is broadcast to the elements, as a call's inputs are.
-Scope domain_of(const Node& node);
-
 /// Adds a Sum or a Largest that takes `x` once for each part of `from`, and gives a value for each
 /// part of `to`.
 Id reduce(Op op, Id x, Scope from, Scope to);

@@ -48,7 +48,12 @@ Trace& Trace::current() {
 
 Id Trace::stored(int slot, Extents block) {
   const ArgumentType& type = types[slot];
-  if (block == Extents() && (type.repeats & 1) != 0) block = Extents::row();
+  if (block == Extents() && (type.repeats & 1) != 0) {
+    block = Extents::row();
+    // One that repeats down the rows too must not cut a square's value into runs. The whole
+    // axis would make it a column's value, so it takes the most that a square can.
+    if (has_squares && (type.repeats & 2) != 0) block.height = Extents::kLargestBlock;
+  }
   const Scope scope = type.form == Form::Number    ? Scope::host(type.per_item)
                       : type.form >= Form::ZeroDim ? Scope::group(block)
                       : type.per_item              ? Scope::item()

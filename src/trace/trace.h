@@ -122,6 +122,8 @@ class Trace {
   std::vector<Request> requests;
   /// The most dimensions that the body's axes can tell apart. Zero if it names none.
   int rank_needed = 0;
+  /// Whether the body has blocks of more than one row.
+  bool has_squares = false;
   /// The reductions over the whole list so far.
   uint64_t totals = 0;
   /// Values whose bits the body asked for, each with those bits.

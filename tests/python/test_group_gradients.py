@@ -257,9 +257,14 @@ def test_a_second_gradient_that_only_some_items_owe_to_a_total(torch_device, is_
     assert gradgradcheck(some, [leaf(3, torch_device, F64, k) for k in range(4)])
 
 
-@pytest.mark.parametrize("width", [0, 9])
-def test_squares_summed_across(torch_device, width):
-    kernel = lw.kernel(lambda x, gain: lw.sum(lw.sum(x * gain, block=(2, 4)), axis=(0, -1)))
+@pytest.mark.parametrize("width", [0, 1, 9])
+@pytest.mark.parametrize("gain_is_inside", [False, True])
+def test_squares_summed_across(torch_device, width, gain_is_inside):
+    @lw.kernel
+    def kernel(x, gain):
+        inner, outer = (gain, 1) if gain_is_inside else (1, gain)
+        return lw.sum(lw.sum(x * inner, block=(2, 4)) * outer, axis=(0, -1))
+
     x, gain = leaf((2, 5, width), torch_device, F64), leaf((), torch_device, F64, 1)
     seed, weights = leaf((1, 3, 1), torch_device, F64, 2), leaf(x.shape, torch_device, F64, 3)
 

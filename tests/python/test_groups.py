@@ -177,6 +177,33 @@ def test_a_reduction_of_groups_takes_each_once(device, shape):
     assert_all_same(nested(put(x, device)), expected)
 
 
+@pytest.mark.parametrize("width", [1, 20])
+@pytest.mark.parametrize("gains", [(), (1,), (3, 1, 1)], ids=str)
+def test_an_operand_that_is_constant_over_a_square_keeps_it_whole(device, gains, width):
+    @lw.kernel
+    def scales(x, gain):
+        scale = lw.amax(x, block=(4, 8)) * (gain * gain)
+        return scale, lw.sum(scale, block=(8, 8)), x * gain - scale
+
+    rng = np.random.default_rng(11)
+    x, gain = values(rng, (3, 10, width)), np.asarray(values(rng, gains))
+    scale = by_blocks(largest, x, (4, 8)) * (gain * gain)
+    expected = scale, by_blocks(tree, scale, (2, 1)), x * gain - spread(scale, x.shape, (4, 8))
+    assert_all_same(scales(put(x, device), put(gain, device)), expected)
+
+
+def test_an_operand_that_cannot_change_a_value_still_shapes_it(device):
+    def body(x, where, sum):
+        row, total = sum(x, axis=-1), sum(x)
+        unmoved = [where(x > 0, each, each) for each in (row, total)]
+        return *unmoved, where(True, row, x), (row > 0) & False
+
+    x = np.arange(-4, 8, dtype=F32).reshape(3, 4)
+    kernel = lw.kernel(lambda x: body(x, lw.where, lw.sum))
+    expected = body(x, np.where, lambda x, axis=None: x.sum(axis, keepdims=True))
+    assert_all_same(kernel(put(x, device)), expected)
+
+
 def test_a_tensor_of_rows_takes_any_value_that_is_constant_along_them(device):
     @lw.kernel
     def update(x, count, total):
