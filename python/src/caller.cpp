@@ -74,7 +74,8 @@ void refuse_tracers() {
     const nb::object tracer = interop().attr("active_tracer")();
     if (tracer.is_none()) return;
     throw TypeError("is being traced by " + nb::cast<std::string>(tracer) +
-                    ", which cannot see a launch; use torch.compile or torch.export");
+                    ", which cannot see a launch; torch.compile and torch.export can see kernels, "
+                    "reductions and element-wise functions, but not norm, quantize or bitcast");
   }
 }
 

@@ -20,11 +20,12 @@ from torch.optim.optimizer import (
 )
 
 from lanewise import _core
+from lanewise._interop import is_sharded
 from lanewise._state_layout import StateLayout
 from lanewise.torch import _checkpoint, _fork, _signature, _state, _wrappers
 from lanewise.torch._clip import norm_of
 from lanewise.torch._fallback import step_with_pytorch
-from lanewise.torch._sharding import Shards, is_distributed, local, placed_like
+from lanewise.torch._sharding import Shards, local, placed_like
 from lanewise.torch._support import as_real, why_unsupported
 
 Group = dict[str, Any]
@@ -358,10 +359,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             else:
                 self._step_on_one(grads, outcome)
         self.had_gradients = True
-        is_plain = not any(param.is_complex() or is_distributed(param) for param in params)
+        is_plain = not any(param.is_complex() or is_sharded(param) for param in params)
         if is_plain and len(parts) == 1 and not self._unstepped:
             self._plain_stepper = self._stepper_on(params[0].device)
-        torch.autograd.graph.increment_version(list(filter(is_distributed, params)))
+        torch.autograd.graph.increment_version(list(filter(is_sharded, params)))
 
     def _renew_state(self) -> None:
         """Drops state that was made too early, so that this step makes it afresh."""
@@ -422,7 +423,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         step, device = self._prepare(grads), outcome.step_skipped.device
         scale, found_inf = _on(device, self._scale), _on(device, self.found_inf)
         only_flag = found_inf is not None and scale is None and self.max_grad_norm is None
-        if only_flag and any(map(is_distributed, grads)):
+        if only_flag and any(map(is_sharded, grads)):
             # A step that counts its skips would check the gradients again, at a collective's cost.
             step(found_inf=found_inf, skipped=outcome.step_skipped)
             outcome.skipped_steps.add_(outcome.step_skipped != 0)

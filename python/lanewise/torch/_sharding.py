@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lanewise._interop import is_sharded
+
 #: The process group along each of some mesh axes, by its ranks.
 Axes = dict[frozenset[int], Any]
 
 
-def is_distributed(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and seldom needed
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def placements(tensor: Any) -> tuple[Any, ...] | None:
-    return tensor._spec.placements if is_distributed(tensor) else None
+    return tensor._spec.placements if is_sharded(tensor) else None
 
 
 def local(tensor: Any) -> torch.Tensor:
     """A DTensor's own memory on this rank. Any other tensor is its own."""
     shard: Any = tensor
-    if is_distributed(tensor):
+    if is_sharded(tensor):
         shard = tensor._local_tensor
         if type(shard) is not torch.Tensor and hasattr(shard, "wait"):  # a collective's result
             shard = shard.wait()
@@ -38,19 +34,19 @@ def local(tensor: Any) -> torch.Tensor:
 
 def placed_like(grad: Any, param: Any) -> torch.Tensor:
     """Tensor parallelism can leave a gradient as partial sums, or sharded in another way."""
-    if is_distributed(param) and placements(grad) not in (None, placements(param)):
+    if is_sharded(param) and placements(grad) not in (None, placements(param)):
         grad = grad.detach().redistribute(placements=param.placements)
     placed: torch.Tensor = grad
     return placed
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    gathered: torch.Tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
+    gathered: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
 
 
 def _split_dims(tensor: Any) -> list[int]:
-    if not is_distributed(tensor) or tensor.device_mesh.get_coordinate() is None:
+    if not is_sharded(tensor) or tensor.device_mesh.get_coordinate() is None:
         return []
     return [dim for dim, place in enumerate(tensor.placements) if not place.is_replicate()]
 
@@ -83,7 +79,7 @@ class Ranks:
     """The ranks among which some tensors are split."""
 
     def __init__(self, tensors: Sequence[Any]) -> None:
-        kinds = [(id(t.device_mesh), t.placements) if is_distributed(t) else None for t in tensors]
+        kinds = [(id(t.device_mesh), t.placements) if is_sharded(t) else None for t in tensors]
         samples = dict(zip(kinds, tensors, strict=True))
         axes_of = {kind: _axes(tensor) for kind, tensor in samples.items()}
         axes = {ranks: group for own in axes_of.values() for ranks, group in own.items()}
@@ -101,7 +97,7 @@ class Ranks:
 
     @staticmethod
     def of(tensors: Sequence[torch.Tensor]) -> Ranks | None:
-        return Ranks(tensors) if any(map(is_distributed, tensors)) else None
+        return Ranks(tensors) if any(map(is_sharded, tensors)) else None
 
     def _sum(self, values: torch.Tensor, group: Any) -> None:
         kind = self.meshes[0].device_type  # offloaded parameters are not on their mesh's device
@@ -147,4 +143,4 @@ class Shards:
 
     @staticmethod
     def layout_of(params: Sequence[Any]) -> list[Any]:
-        return [param._spec if is_distributed(param) else None for param in params]
+        return [param._spec if is_sharded(param) else None for param in params]
