@@ -15,6 +15,7 @@
 // If a unit is too long for the registers, each pass is a loop over its pieces, and loads them
 // again. If there are column sums, all of that is inside a loop over the rows of the band.
 #include <algorithm>
+#include <set>
 
 #include "codegen/exchange.h"
 #include "codegen/expression.h"
@@ -118,8 +119,10 @@ class GroupedPrinter {
   }
 
   void begin_columns() {
+    std::set<Id> begun;  // several stores may take one sum
     for (const Id store : columns_) {
       const Id sum = graph_[store].in[0];
+      if (!begun.insert(sum).second) continue;
       declare_zeros(sum, text("column", sum), units_.vectors * program_.walk.vector);
       if (units_.is_resident) continue;
       // A long row's sums wait in memory for the next row.
