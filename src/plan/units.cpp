@@ -180,10 +180,13 @@ Layout lay_out_rows(const Stage& stage, const Dimensions& shape,
 
 int size_class(const Stage& stage, const Layout& item, int square_dimension) {
   const Extents unit = stage.unit;
-  const int widest = unit == Extents()      ? kNarrowestPiece
-                     : unit.width == kWhole ? kLongRow
-                                            : unit.width;
-  const int width = std::min(log2_ceil(item.sizes[0]), widest);
+  const int widest = unit == Extents()        ? kNarrowestPiece
+                     : unit == Extents::row() ? kLongRow
+                                              : unit.width;
+  // Several whole rows are a square that is wide enough. Without elements they have no such
+  // square, but still a value to store.
+  const bool stays_whole = unit.width == kWhole && unit.height != 0 && item.sizes[0] == 0;
+  const int width = stays_whole ? kWhole : std::min(log2_ceil(item.sizes[0]), widest);
   const int height = std::min<int>(log2_ceil(item.height), unit.height);
   return (square_dimension * kDigit + height) * kDigit + width;
 }
@@ -230,7 +233,7 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
         choose_piece(items, std::max(least, log2_vector), std::min(filling, full));
   } else {
     units.extents = {
-        static_cast<uint8_t>(stage.unit.width == kWhole ? kWhole : size_class % kDigit),
+        static_cast<uint8_t>(stage.unit == Extents::row() ? kWhole : size_class % kDigit),
         static_cast<uint8_t>(size_class / kDigit % kDigit)};
   }
   const int64_t elements = units.extents.width == kWhole

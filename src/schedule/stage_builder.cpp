@@ -98,9 +98,10 @@ Scope StageBuilder::local(Scope scope) const {
   if (kind() != Kind::Grouped) return Scope::element();
   // A fold of columns has a row for each column, which holds that column's terms.
   if (folded_ != kNone) return scope.is_column() ? Scope::group(Extents::row()) : Scope::element();
-  // Down a whole axis an operand merely broadcasts.
+  // Down a whole axis an operand merely broadcasts, but it must not cut a square's value into runs.
   const auto [width, height, outer] = scope.extents;
-  return Scope::group({width, height == Extents::kWhole ? uint8_t{0} : height});
+  const uint8_t tallest = handover_.trace.has_squares ? Extents::kLargestBlock : 0;
+  return Scope::group({width, height == Extents::kWhole ? tallest : height});
 }
 
 Id StageBuilder::load(Field source, DType type, Scope scope) {
