@@ -205,12 +205,17 @@ void GroupedMover::prefetch(const std::vector<int>& operands) {
 }
 
 // The thread that holds a group's first element stores its value.
-void GroupedMover::store_group(int operand, std::string_view bits) {
+void GroupedMover::store_group(int operand, std::string_view bits, Loop within) {
   const auto [width, height, outer] = program_.operands[operand].extents;
-  const std::string is_first =
-      is_per_unit(operand)
-          ? "has_row[u] && lane == 0u"
-          : text(reach(operand).has_vector, " && (x[r] & ", (1 << width) - 1, ") == 0");
+  std::string is_first = is_per_unit(operand) ? "has_row[u] && lane == 0u"
+                                              : text(reach(operand).has_vector, " && (x[r] & ",
+                                                     (1 << width) - 1, ") == 0");
+  if (is_per_unit(operand) && within != Loop::Unit) {
+    is_first += " && r == 0u";
+    // A later piece of a square may begin outside the tensor.
+    if (!units_.is_resident) is_first += " && " + reach(operand).has_vector;
+  }
+  if (within == Loop::Element) is_first += " && j == 0u";
   out_.line("if (", is_first, ") store", program_.operands[operand].bytes(), "(",
             address(operand, is_per_unit(operand) ? "x0" : "x[r]"), ", ", bits, ");");
 }

@@ -43,7 +43,7 @@ class GroupedMover {
   std::string loaded(int operand) const;
   std::string offset(int operand) const;
 
-  void store_group(int operand, std::string_view bits);
+  void store_group(int operand, std::string_view bits, Loop within);
   void begin_vector(int operand);
   void put(int operand, std::string_view bits);
   void store_vector(int operand);

@@ -163,7 +163,7 @@ class GroupedPrinter {
       const std::vector<Id> reductions = is_last ? std::vector<Id>() : pass.back().ends;
       for (const Id id : reductions) {
         declare_zeros(id, text("reduced", id), 1);
-        if (!folds_early(id)) out_.line(Statements::declare(term_type(id)), "levels", id, "[32];");
+        if (!folds_early(id)) declare_zeros(id, text("levels", id), units_.levels);
       }
       out_.open();
       out_.line("u32 pieces = 0u;");
@@ -183,17 +183,18 @@ class GroupedPrinter {
   }
 
   /// The tree over a unit's pieces grows as a binary counter does: `levels[k]` holds the sum of
-  /// 2^k pieces wherever bit k of `pieces` is set.
+  /// 2^k pieces wherever bit k of `pieces` is set. The loops unroll, so those stay in registers.
   void add_piece(Id id) {
     const Node& node = graph_[id];
     const std::string part = text("parts", id, "[0]");
     const std::string whole = text("reduced", id, "[0]");
     if (folds_early(id)) return out_.line(whole, " = ", code_.combine(node, whole, part), ";");
-    out_.open();
-    out_.line("u32 level = 0u;");
-    out_.line("for (; (pieces >> level & 1u) != 0u; ++level) ", part, " = ",
-              code_.combine(node, text("levels", id, "[level]"), part), ";");
-    out_.line("levels", id, "[level] = ", part, ";");
+    const std::string level = text("levels", id, "[level]");
+    out_.unrolled("level", units_.levels);
+    // Adding one to the count clears the bits that carry, and sets one.
+    out_.line("if (((pieces & ~(pieces + 1u)) >> level & 1u) != 0u) ", part, " = ",
+              code_.combine(node, level, part), ";");
+    out_.line("if (((~pieces & (pieces + 1u)) >> level & 1u) != 0u) ", level, " = ", part, ";");
     out_.close();
   }
 
@@ -207,7 +208,7 @@ class GroupedPrinter {
         unshared.push_back({id, 1, units_.threads});
         continue;
       }
-      out_.open("for (u32 level = 0u; (pieces >> level) != 0u; ++level)");
+      out_.unrolled("level", units_.levels);
       out_.line("if ((pieces >> level & 1u) != 0u) ", whole, " = ",
                 code_.combine(graph_[id], text("levels", id, "[level]"), whole), ";");
       out_.close();
@@ -215,6 +216,13 @@ class GroupedPrinter {
     exchange(unshared, graph_, dialect_, code_, out_);
     for (const Parts& each : unshared)
       out_.line("reduced", each.reduction, "[0] = parts", each.reduction, "[0];");
+  }
+
+  /// The gradient of a column is loaded by element, though it is the same throughout a square. So
+  /// a group's value may be computed in a loop inside its own, and is stored from there.
+  Loop loop_of_end(Id id) const {
+    const Node& node = graph_[id];
+    return node.op == Op::Store ? std::max(loop_of(id), loop_of(node.in[0])) : Loop::Element;
   }
 
   /// The nodes and the ends of a sweep that belong in one of its three loops.
@@ -231,15 +239,15 @@ class GroupedPrinter {
     }
     for (const Id id : sweep.ends) {
       const Node& node = graph_[id];
-      if (is_reduction(node.op) ? loop != Loop::Element : loop != loop_of(id)) continue;
+      if (loop != loop_of_end(id)) continue;
       if (is_reduction(node.op)) {
         const std::string term = code_.term(node);
         out_.line("terms", id, "[j] = ", units_.has_whole_vectors ? term : masked(id, term), ";");
       } else if (node.op == Op::Raise) {
         out_.line("if (", code_.value(node.in[2]), " && ", mover_.has_element(), ") raised", id,
                   " = true;");
-      } else if (loop != Loop::Element) {
-        mover_.store_group(operand_of(id), code_.bits(node.in[0]));
+      } else if (loop_of(id) != Loop::Element) {
+        mover_.store_group(operand_of(id), code_.bits(node.in[0]), loop);
       } else if (is_element_store(id)) {
         mover_.put(operand_of(id), code_.bits(node.in[0]));
       }

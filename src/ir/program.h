@@ -62,6 +62,8 @@ struct Units {
   int rows = 1;
   /// Whether that is the whole unit. If not, each pass loops over the pieces of it.
   bool is_resident = true;
+  /// If not: enough bits to count the pieces.
+  int levels = 0;
   /// Whether every item's width is a multiple of Walk::vector.
   bool has_whole_vectors = false;
   /// The dimension that is the items' second last axis, if an operand has squares; else zero.

@@ -249,7 +249,12 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
   // A piece of a long unit must hold whole runs.
   const int least = std::max((1 << kShortRun) / (kWorkgroup * walk.vector), 1);
   share_unit(pieces(elements, walk.vector), wanted, std::max(most, least), units);
-  if (!units.is_resident) units.vectors = std::max(in_flight, least);
+  if (!units.is_resident) {
+    units.vectors = std::max(in_flight, least);
+    const int64_t count = pieces(elements, int64_t{kWorkgroup} * units.vectors * walk.vector);
+    // In steps, so that few widths need a kernel of their own.
+    units.levels = std::min(static_cast<int>(pieces(log2_ceil(count + 1), 8)) * 8, 32);
+  }
   if (has_rows)
     units.rows = static_cast<int>(std::bit_floor<unsigned>(std::max(in_flight / units.vectors, 1)));
   return walk;

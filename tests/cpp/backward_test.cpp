@@ -103,6 +103,32 @@ TEST_P(Backward, NoiseOfATransposedInputIsTheForwards) {
   EXPECT_EQ(read(dx), expected);
 }
 
+TEST_P(Backward, SquaresBesideAGainAndColumns) {
+  const lw::Tensor x = put({1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}, {3, 4});
+  const lw::Tensor dy = put({1, 10, 100, 1000}, {1, 4});
+
+  const lw::Kernel scaled = lw::kernel("scaled", {"x", "gain"}, [](auto x, auto gain) {
+    return sum(x, lw::Group::block(2, 2)) * (gain * gain);
+  });
+  const lw::Tensor ones = put(Floats(4, 1), {2, 2});
+  EXPECT_EQ(read(lw::backward(scaled, {x, put({3}, {1, 1})}, {ones}, {"gain"})), Floats{6 * 78});
+
+  const lw::Kernel largest = lw::kernel("largest", {"x"}, [](auto x) {
+    return amax(sum(x, lw::Group::block(2, 1)), lw::Group::axis(0));
+  });
+  // The sums are 6, 8, 10, 12 and 9, 10, 11, 12: the last column is a tie.
+  EXPECT_EQ(read(lw::backward(largest, {x}, {dy}, {"x"})),
+            (Floats{0, 0, 0, 500, 0, 0, 0, 500, 1, 10, 100, 500}));
+
+  const lw::Kernel squared = lw::kernel("squared", {"x", "s"}, [](auto, auto s) {
+    const lw::Value each = per_block(s, lw::Group::block(2, 1));
+    return sum(each * each, lw::Group::axis(0));
+  });
+  const lw::Tensor s = put({1, 2, 3, 4, 5, 6, 7, 8}, {2, 4});
+  EXPECT_EQ(read(lw::backward(squared, {x, s}, {dy}, {"s"})),
+            (Floats{2, 40, 600, 8000, 10, 120, 1400, 16000}));
+}
+
 TEST_P(Backward, MistakesAreNamed) {
   const lw::Tensor x = put(Floats(6, 1), {2, 3});
   const lw::Tensor weight = put({1, 1, 1});
