@@ -57,7 +57,6 @@ typedef uint4 u32x4;
 #define WORKGROUP ((u32)get_group_id(0))
 #define THREAD ((u32)get_local_id(0))
 #define EXACT
-#define UNROLL _Pragma("unroll")
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define SHARED(type, name, count) __local type name[count]
 #define PREFETCH(address)
@@ -121,6 +120,12 @@ Helper native(const Graph& graph, const Node& node) {
 
 bool has_conversion(const CastSpec& spec) { return !conversion(spec).empty(); }
 
-Dialect dialect(const Flaws& flaws) { return {kPrelude, entry, kMaxInlineWords, native, flaws}; }
+Source source_for(const Program& program, const Flaws& flaws) {
+  // Intel's CPU runtime gets some grouped kernels wrong if it is made to unroll their loops.
+  const bool unrolls = program.kind != Program::Kind::Grouped;
+  const std::string prelude =
+      text(kPrelude, "#define UNROLL", unrolls ? R"( _Pragma("unroll"))" : "", "\n");
+  return print(program, {prelude, entry, kMaxInlineWords, native, flaws});
+}
 
 }  // namespace lanewise::sycl

@@ -9,7 +9,7 @@ namespace lanewise::sycl {
 inline constexpr int kMaxInlineWords = 128;
 
 /// OpenCL C 1.2.
-Dialect dialect(const Flaws& flaws = {});
+Source source_for(const Program& program, const Flaws& flaws = {});
 
 /// Whether OpenCL C has a function for a cast, whatever its answers.
 bool has_conversion(const CastSpec& spec);

@@ -71,7 +71,7 @@ class SyclRuntime : public Runtime {
   }
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
-    return kernels_.find_or_build(print(program, dialect(flaws_)), [&](const std::string& source) {
+    return kernels_.find_or_build(source_for(program, flaws_), [&](const std::string& source) {
       return driver_->build(source);
     });
   }
@@ -162,7 +162,7 @@ std::string emit(const Program& program, std::string_view target) {
   if (!target.empty()) {
     throw ValueError(text("sycl: target is '", target, "', but one source serves every device"));
   }
-  return print(program, dialect()).text;
+  return source_for(program).text;
 }
 
 }  // namespace
