@@ -24,7 +24,7 @@ def test_each_of_many_columns_is_a_tensor():
     matrix = np.full((3, 100_000), -1, np.float32)
     columns = list(matrix.T)
     with pytest.raises(ValueError, match=r"abs: out\[77777\] overlaps out\[100000\]"):
-        lw.abs([*columns, columns[0]], out=[*columns, columns[77_777]])
+        lw.abs([np.ones(3, np.float32)] * 100_001, out=[*columns, columns[77_777]])
     with pytest.raises(ValueError, match=r"abs: out\[0\] overlaps x\[99999\]"):
         lw.abs([*columns[:-1], columns[0]], out=columns)
     assert (matrix == -1).all()
