@@ -62,15 +62,7 @@ Recording::Recording(const Definition& kernel, const Signature& key, const Trace
   if (results.size() > kMaxParameters) {
     fail<ValueError>("a kernel may have at most ", kMaxParameters, " results");
   }
-  graph = std::move(trace.graph);
-  effects = std::move(trace.effects);
-  requirements = std::move(trace.requirements);
-  skip = trace.skip;
-  blocks = std::move(trace.blocks);
-  requests = std::move(trace.requests);
-  rank_needed = trace.rank_needed;
-  has_squares = trace.has_squares;
-  reinterpreted = std::move(trace.reinterpreted);
+  static_cast<Transcript&>(*this) = std::move(static_cast<Transcript&>(trace));
 }
 
 std::vector<Value> Recording::replay(int first_scalar, bool with_effects) const {

@@ -1,9 +1,7 @@
 // What a body did, kept so that it never runs again for the same dtypes.
 #pragma once
 
-#include <map>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "lanewise/kernel.h"
@@ -19,7 +17,7 @@ inline int slot_of(int parameter, size_t tensors, int first_scalar) {
 
 /// Every schedule of a kernel and every gradient of it replays this one graph. So they agree, even
 /// if the body reads a global that has changed since.
-struct Recording {
+struct Recording : Transcript {
   /// The part of a signature that a body can see: the forms and dtypes of its parameters.
   static Signature key(const Definition& kernel, const Signature& signature, int first_scalar);
 
@@ -38,16 +36,6 @@ struct Recording {
 
   size_t tensors;
   std::vector<Result> results;
-  // These are the Trace's.
-  Graph graph;
-  std::vector<Effect> effects;
-  std::vector<Requirement> requirements;
-  Id skip = kNone;
-  std::map<int, Extents> blocks;
-  std::vector<Request> requests;
-  int rank_needed = 0;
-  bool has_squares = false;
-  std::vector<std::pair<Id, Id>> reinterpreted;
 };
 
 }  // namespace lanewise

@@ -80,7 +80,25 @@ struct Request {
   std::variant<Over, Group> over;
 };
 
-class Trace {
+/// What a body leaves behind. A Trace fills it in, and a Recording keeps it.
+struct Transcript {
+  Graph graph;
+  std::vector<Effect> effects;
+  std::vector<Requirement> requirements;
+  Id skip = kNone;
+
+  /// By slot, the parameters that have one element for each block.
+  std::map<int, Extents> blocks;
+  std::vector<Request> requests;
+  /// The most dimensions that the body's axes can tell apart. Zero if it names none.
+  int rank_needed = 0;
+  /// Whether the body has blocks of more than one row.
+  bool has_squares = false;
+  /// Values whose bits the body asked for, each with those bits.
+  std::vector<std::pair<Id, Id>> reinterpreted;
+};
+
+class Trace : public Transcript {
  public:
   /// Names a parameter or result for an error, with its place in the list.
   using Label = std::function<std::string(int slot)>;
@@ -111,23 +129,8 @@ class Trace {
   const std::span<const ArgumentType> types;
   const Label label;
   const uint32_t serial;
-
-  Graph graph;
-  std::vector<Effect> effects;
-  std::vector<Requirement> requirements;
-  Id skip = kNone;
-
-  /// By slot, the parameters that have one element for each block.
-  std::map<int, Extents> blocks;
-  std::vector<Request> requests;
-  /// The most dimensions that the body's axes can tell apart. Zero if it names none.
-  int rank_needed = 0;
-  /// Whether the body has blocks of more than one row.
-  bool has_squares = false;
   /// The reductions over the whole list so far.
   uint64_t totals = 0;
-  /// Values whose bits the body asked for, each with those bits.
-  std::vector<std::pair<Id, Id>> reinterpreted;
 
  private:
   Trace* outer_;
