@@ -58,6 +58,7 @@ class Driver {
 
   virtual std::string description() const = 0;
   virtual bool has_float64() const = 0;
+  virtual bool is_cpu() const = 0;
 
   virtual void* allocate(size_t bytes, Place place) = 0;
   /// Does not wait for the work that uses the memory.

@@ -63,6 +63,15 @@ typedef uint4 u32x4;
 #define FUNCTION static
 )";
 
+constexpr std::string_view kOptimized = "#define UNROLL _Pragma(\"unroll\")\n";
+
+// Intel's CPU runtime runs a workgroup's threads in turn from one barrier to the next, and saves
+// the values that differ between them. Its optimizer takes a negated float to be the same in all,
+// so after `v = -x[THREAD]; BARRIER();` every thread has the last one's `v`. It also makes
+// negations of its own, as from `x * -1`, so no spelling is safe. Without it every variable is
+// saved. Only grouped programs carry a thread's floats across a barrier.
+constexpr std::string_view kUnoptimized = "#define UNROLL\n#pragma clang optimize off\n";
+
 std::string entry(std::string_view shared, int inline_words) {
   return text("typedef struct { u64 words[", inline_words > 0 ? inline_words : 2,
               "]; } Arguments;\n",
@@ -120,11 +129,9 @@ Helper native(const Graph& graph, const Node& node) {
 
 bool has_conversion(const CastSpec& spec) { return !conversion(spec).empty(); }
 
-Source source_for(const Program& program, const Flaws& flaws) {
-  // Intel's CPU runtime gets some grouped kernels wrong if it is made to unroll their loops.
-  const bool unrolls = program.kind != Program::Kind::Grouped;
-  const std::string prelude =
-      text(kPrelude, "#define UNROLL", unrolls ? R"( _Pragma("unroll"))" : "", "\n");
+Source source_for(const Program& program, const Flaws& flaws, bool is_for_cpu) {
+  const bool is_unoptimized = is_for_cpu && program.kind == Program::Kind::Grouped;
+  const std::string prelude = text(kPrelude, is_unoptimized ? kUnoptimized : kOptimized);
   return print(program, {prelude, entry, kMaxInlineWords, native, flaws});
 }
 

@@ -9,7 +9,7 @@ namespace lanewise::sycl {
 inline constexpr int kMaxInlineWords = 128;
 
 /// OpenCL C 1.2.
-Source source_for(const Program& program, const Flaws& flaws = {});
+Source source_for(const Program& program, const Flaws& flaws = {}, bool is_for_cpu = false);
 
 /// Whether OpenCL C has a function for a cast, whatever its answers.
 bool has_conversion(const CastSpec& spec);

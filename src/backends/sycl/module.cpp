@@ -132,6 +132,7 @@ class SyclDriver : public Driver {
   }
 
   bool has_float64() const override { return device_.has(sy::aspect::fp64); }
+  bool is_cpu() const override { return device_.is_cpu(); }
 
   void* allocate(size_t bytes, Place place) override {
     void* const memory = checked("allocating memory", [&] {

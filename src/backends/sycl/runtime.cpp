@@ -71,9 +71,9 @@ class SyclRuntime : public Runtime {
   }
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
-    return kernels_.find_or_build(source_for(program, flaws_), [&](const std::string& source) {
-      return driver_->build(source);
-    });
+    return kernels_.find_or_build(
+        source_for(program, flaws_, driver_->is_cpu()),
+        [&](const std::string& source) { return driver_->build(source); });
   }
 
   void submit(Stream stream, const Work& work) override {
