@@ -58,6 +58,8 @@ add_subdirectory(src/backends/sycl)
 
 if(LANEWISE_TESTS)
   enable_testing()
+  # No test uses the user's cache of kernels.
+  file(CONFIGURE OUTPUT CTestCustom.cmake CONTENT "set(ENV{LANEWISE_CACHE} off)\n")
   include(tests/variant.cmake)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)

@@ -98,6 +98,7 @@ LANEWISE_TEST_DEVICES ?= $(call with_commas,$(TEST_DEVICES))
 test: export LANEWISE_BUILD := $(abspath $(BUILD))
 test: export LANEWISE_TEST_NVRTC := $(NVRTC)
 test: export LANEWISE_TEST_ROCM := $(ROCM)
+test: export LANEWISE_CACHE := off
 # Any message of Vulkan's validation layers fails a test. The last two make lavapipe compile faster.
 test: export VK_INSTANCE_LAYERS ?= VK_LAYER_KHRONOS_validation
 test: export VK_LAYER_SETTINGS_PATH ?= $(CURDIR)/tests/vulkan/vk_layer_settings.txt

@@ -7,6 +7,7 @@ FUZZ_SECONDS ?= 600
 RELEASE_CHECKS := test-install test-oldest test-compilers test-address test-thread test-arm fuzz
 .PHONY: release-checks $(RELEASE_CHECKS) wheel
 release-checks: $(RELEASE_CHECKS)
+$(RELEASE_CHECKS): export LANEWISE_CACHE := off
 
 # $1: a folder within the build folder, $2: CMake's options, $3: the targets.
 define build_variant

@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 #include <glob.h>
+#ifdef __linux__
+#include <link.h>
+#endif
 
 #include <utility>
 
@@ -43,10 +46,29 @@ void* Library::symbol(const char* name) const {
   throw DeviceError(text(path_, " is too old: it lacks ", name, "; ", advice_));
 }
 
-std::string folder_of(const void* function) {
+std::string file_of(const void* function) {
   Dl_info found{};
-  const std::string path = dladdr(function, &found) != 0 ? found.dli_fname : "";
+  return dladdr(function, &found) != 0 ? found.dli_fname : "";
+}
+
+std::string folder_of(const void* function) {
+  const std::string path = file_of(function);
   return path.substr(0, path.rfind('/') + 1);
+}
+
+std::vector<std::string> loaded_libraries(std::string_view name) {
+  std::vector<std::string> paths;
+#ifdef __linux__
+  const auto note = [](dl_phdr_info* library, size_t /*size*/, void* found) {
+    static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
+    return 0;
+  };
+  dl_iterate_phdr(note, &paths);
+#endif
+  std::erase_if(paths, [&](std::string_view path) {
+    return !path.substr(path.rfind('/') + 1).starts_with(name);
+  });
+  return paths;
 }
 
 void add_package_folder(std::string folder) {

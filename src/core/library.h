@@ -30,8 +30,13 @@ class Library {
   std::string advice_;
 };
 
-/// The folder of the library that holds a function, with its last slash.
+/// The library that holds a function.
+std::string file_of(const void* function);
+/// Its folder, with the last slash.
 std::string folder_of(const void* function);
+
+/// The paths of the process's libraries whose names begin with `name`. Only Linux lists them.
+std::vector<std::string> loaded_libraries(std::string_view name);
 
 /// The files that match a glob pattern, newest version first. A relative pattern is tried in each
 /// folder given to `add_package_folder`.

@@ -7,6 +7,7 @@ On a thinned device (see support.is_thinned) every test runs, on at most MOST_CA
 import os
 import random
 import re
+import tempfile
 from collections import defaultdict
 
 import pytest
@@ -15,6 +16,10 @@ import lanewise as lw
 from support import is_thinned
 
 MOST_CASES = 4
+
+# A run and its child processes have a cache of kernels to themselves. It is removed at exit.
+_cache = tempfile.TemporaryDirectory(prefix="lanewise-test-")
+os.environ["LANEWISE_CACHE"] = _cache.name
 
 
 def _names():

@@ -22,7 +22,8 @@ struct Nvrtc : cuda_hip::Compiler {
   std::vector<int> architectures;
 
   explicit Nvrtc(const Library& library)
-      : Compiler(library, "cuda", "NVRTC", "nvrtc"),
+      : Compiler(library, "cuda", "NVRTC", "nvrtc",
+                 {.libraries = {}, .variables = {"NVRTC_", "NVVM_", "LIBNVVM_"}}),
         cubin(library, "nvrtcGetCUBIN"),
         ptx(library, "nvrtcGetPTX") {
     Status (*count_architectures)(int*) = nullptr;

@@ -3,10 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "backends/disk_cache.h"
 #include "core/library.h"
 
 namespace lanewise::cuda_hip {
@@ -89,19 +92,28 @@ class Compiler {
     Status (*get)(Handle, char*) = nullptr;
   };
 
+  /// What decides a binary, besides the library itself. Each is the beginning of a name.
+  struct Influences {
+    std::vector<std::string> libraries;
+    std::vector<std::string> variables;
+  };
+
   /// `prefix` starts the name of each of the library's functions.
   Compiler(const Library& library, std::string_view backend, std::string_view title,
-           const std::string& prefix);
+           const std::string& prefix, const Influences& influences);
 
   /// "13.0".
   std::string release() const;
   /// "NVRTC 13.0".
   std::string name() const;
 
+  /// The result may come from the disk, so `options` must name the device, and imply `wanted`.
   std::string compile(const std::string& source, std::span<const char* const> options,
                       const Output& wanted) const;
 
  private:
+  Handle create(const std::string& source) const;
+
   std::string_view backend_;
   std::string_view title_;
   Status (*version_)(int*, int*) = nullptr;
@@ -110,6 +122,7 @@ class Compiler {
   Status (*destroy_)(Handle*) = nullptr;
   Status (*compile_)(Handle, int, const char* const*) = nullptr;
   Output log_;
+  std::unique_ptr<const DiskCache> cache_;
 };
 
 }  // namespace lanewise::cuda_hip

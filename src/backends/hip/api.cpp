@@ -42,7 +42,11 @@ struct HipRtc : cuda_hip::Compiler {
   Output code;
 
   explicit HipRtc(const Library& library)
-      : Compiler(library, "hip", "hipRTC", "hiprtc"), code(library, "hiprtcGetCode") {}
+      : Compiler(library, "hip", "hipRTC", "hiprtc",
+                 {.libraries = {"libamd_comgr"},
+                  .variables = {"HIPRTC_", "AMD_COMGR_", "AMD_OCL_", "GPU_ENABLE_",
+                                "HIP_DEVICE_LIB_PATH", "HIP_PATH", "ROCM_PATH", "LLVM_PATH"}}),
+        code(library, "hiprtcGetCode") {}
 };
 
 const HipRtc& hiprtc() {

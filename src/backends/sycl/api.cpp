@@ -1,9 +1,5 @@
 #include "backends/sycl/api.h"
 
-#ifdef __linux__
-#include <link.h>
-#endif
-
 #include <algorithm>
 
 #include "core/library.h"
@@ -13,19 +9,7 @@
 namespace lanewise::sycl {
 namespace {
 
-std::vector<std::string> loaded_runtimes() {
-  std::vector<std::string> paths;
-#ifdef __linux__
-  const auto note = [](dl_phdr_info* library, size_t /*size*/, void* found) {
-    if (std::string_view(library->dlpi_name).find("/libsycl.so") != std::string_view::npos) {
-      static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
-    }
-    return 0;
-  };
-  dl_iterate_phdr(note, &paths);
-#endif
-  return paths;
-}
+std::vector<std::string> loaded_runtimes() { return loaded_libraries("libsycl.so"); }
 
 const Module& load_module() {
   const Library library({folder_of(reinterpret_cast<void*>(load_module)) + "liblanewise_sycl.so"},

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <fstream>
 #include <sycl/backend.hpp>
 #include <sycl/ext/oneapi/experimental/raw_kernel_arg.hpp>
 #include <sycl/kernel_bundle.hpp>
@@ -11,6 +12,7 @@
 #include <sycl/queue.hpp>
 #include <sycl/usm.hpp>
 
+#include "backends/disk_cache.h"
 #include "backends/sycl/api.h"
 #include "core/library.h"
 #include "core/text.h"
@@ -55,38 +57,153 @@ struct SyclEvent : Completion {
   mutable sy::event event;
 };
 
-sy::kernel build_with_opencl(const sy::queue& queue, const std::string& source,
-                             const std::string& options) {
+const Library& opencl() {
   static const Library library({"libOpenCL.so.1"}, "install an OpenCL loader");
-  const auto find = []<class Signature>(Signature* function, const char* name) {
-    library.bind(function, name);
-    return function;
-  };
-#define OPENCL(name) find(static_cast<decltype(name)*>(nullptr), #name)
+  return library;
+}
+
+template <class Signature>
+Signature* opencl_function(const char* name) {
+  Signature* function = nullptr;
+  opencl().bind(function, name);
+  return function;
+}
+#define OPENCL(name) opencl_function<decltype(name)>(#name)
+
+/// Virtual machines give one name to processors with different instructions.
+std::string host_features() {
+  std::ifstream processors("/proc/cpuinfo");
+  for (std::string line; std::getline(processors, line);) {
+    if (line.starts_with("flags") || line.starts_with("Features")) return line;
+  }
+  return "";
+}
+
+/// An OpenCL driver is its own compiler.
+DiskCache cache_for(const sy::device& device, const std::string& options) {
+  const sy::platform platform = device.get_platform();
+  std::string identity = join(
+      std::array{platform.get_info<sy::info::platform::name>(),
+                 platform.get_info<sy::info::platform::version>(), device.get_info<info::name>(),
+                 device.get_info<info::version>(), device.get_info<info::driver_version>(),
+                 device.is_cpu() ? host_features() : "", options},
+      "\n");
+  identity += stamps_of_loaded("libigc");  // the compiler for Intel's GPUs, a package of its own
+  // Intel's CPU runtime also takes its settings from a file.
+  for (const std::string& runtime : loaded_libraries("libintelocl")) {
+    identity += stamp_of(runtime);
+    const std::string settings = runtime.substr(0, runtime.rfind('/') + 1) + "cl.cfg";
+    if (std::ifstream(settings)) identity += stamp_of(settings);
+  }
+  return {identity, {"CL_CONFIG_", "VOLCANO_", "IGC_", "NEO", "Override", "POCL_"}};
+}
+
+/// Builds for one device through OpenCL itself, which gives a program's binary and takes it back.
+class OpenclBuilder {
+ public:
   // Each handle comes with a reference of its own. Those to root devices are not counted.
-  cl_device_id device = sy::get_native<sy::backend::opencl>(queue.get_device());
-  const std::shared_ptr<_cl_context> context(
-      sy::get_native<sy::backend::opencl>(queue.get_context()), OPENCL(clReleaseContext));
-  const char* characters = source.c_str();
-  cl_int status = CL_SUCCESS;
-  const std::shared_ptr<_cl_program> program(
-      OPENCL(clCreateProgramWithSource)(context.get(), 1, &characters, nullptr, &status),
-      OPENCL(clReleaseProgram));
-  if (status == CL_SUCCESS) {
-    status = OPENCL(clBuildProgram)(program.get(), 1, &device, options.c_str(), nullptr, nullptr);
+  OpenclBuilder(const sy::queue& queue, std::string options)
+      : context_(queue.get_context()),
+        native_context_(sy::get_native<sy::backend::opencl>(context_), OPENCL(clReleaseContext)),
+        device_(sy::get_native<sy::backend::opencl>(queue.get_device())),
+        options_(std::move(options)),
+        cache_(cache_for(queue.get_device(), options_)) {}
+
+  sy::kernel build(const std::string& source) const {
+    if (const std::optional<std::string> binary = cache_.find(source)) {
+      // A driver may refuse a binary, and then the source serves.
+      cl_int status = CL_SUCCESS;
+      const Program program = from_binary(*binary, status);
+      if (const std::optional<sy::kernel> kernel = finish(program, status)) return *kernel;
+    }
+    const char* characters = source.c_str();
+    cl_int status = CL_SUCCESS;
+    const Program program(
+        OPENCL(clCreateProgramWithSource)(native_context_.get(), 1, &characters, nullptr, &status),
+        OPENCL(clReleaseProgram));
+    const std::optional<sy::kernel> kernel = finish(program, status);
+    if (!kernel) {
+      throw DeviceError(
+          text("sycl: OpenCL refused a kernel (error ", status, "): ", log_of(program).c_str()));
+    }
+    if (cache_.is_on()) {
+      if (const std::string binary = binary_of(program); !binary.empty())
+        cache_.store(source, binary);
+    }
+    return *kernel;
   }
-  if (status == CL_SUCCESS) {
-    const std::shared_ptr<_cl_kernel> kernel(OPENCL(clCreateKernel)(program.get(), "run", &status),
-                                             OPENCL(clReleaseKernel));
-    if (kernel) return sy::make_kernel<sy::backend::opencl>(kernel.get(), queue.get_context());
+
+ private:
+  using Program = std::unique_ptr<_cl_program, decltype(&clReleaseProgram)>;
+
+  Program from_binary(const std::string& binary, cl_int& status) const {
+    const auto* bytes = reinterpret_cast<const unsigned char*>(binary.data());
+    const size_t size = binary.size();
+    return {OPENCL(clCreateProgramWithBinary)(native_context_.get(), 1, &device_, &size, &bytes,
+                                              nullptr, &status),
+            OPENCL(clReleaseProgram)};
   }
-  size_t size = 0;
-  OPENCL(clGetProgramBuildInfo)(program.get(), device, CL_PROGRAM_BUILD_LOG, 0, nullptr, &size);
-  std::string log(size, '\0');
-  OPENCL(clGetProgramBuildInfo)
-  (program.get(), device, CL_PROGRAM_BUILD_LOG, size, log.data(), nullptr);
+
+  /// `status` is that of the program's creation, and then of whatever failed.
+  std::optional<sy::kernel> finish(const Program& program, cl_int& status) const {
+    if (status != CL_SUCCESS) return {};
+    status = OPENCL(clBuildProgram)(program.get(), 1, &device_, options_.c_str(), nullptr, nullptr);
+    if (status != CL_SUCCESS) return {};
+    const std::unique_ptr<_cl_kernel, decltype(&clReleaseKernel)> kernel(
+        OPENCL(clCreateKernel)(program.get(), "run", &status), OPENCL(clReleaseKernel));
+    if (!kernel) return {};
+    return sy::make_kernel<sy::backend::opencl>(kernel.get(), context_);
+  }
+
+  template <class Element>
+  static std::vector<Element> list_of(const Program& program, cl_program_info what) {
+    size_t bytes = 0;
+    OPENCL(clGetProgramInfo)(program.get(), what, 0, nullptr, &bytes);
+    std::vector<Element> list(bytes / sizeof(Element));
+    OPENCL(clGetProgramInfo)(program.get(), what, bytes, list.data(), nullptr);
+    return list;
+  }
+
+  /// Empty if the driver gives none. A program has one for each device of its context.
+  std::string binary_of(const Program& program) const {
+    const auto devices = list_of<cl_device_id>(program, CL_PROGRAM_DEVICES);
+    const auto sizes = list_of<size_t>(program, CL_PROGRAM_BINARY_SIZES);
+    const size_t ours = std::ranges::find(devices, device_) - devices.begin();
+    if (ours == devices.size() || sizes.size() != devices.size()) return "";
+    std::vector<std::string> binaries(sizes.size());
+    std::vector<char*> places;
+    for (size_t k = 0; k < sizes.size(); ++k) {
+      binaries[k].resize(sizes[k]);
+      places.push_back(binaries[k].data());
+    }
+    const cl_int status =
+        OPENCL(clGetProgramInfo)(program.get(), CL_PROGRAM_BINARIES, places.size() * sizeof(char*),
+                                 static_cast<void*>(places.data()), nullptr);
+    return status == CL_SUCCESS ? binaries[ours] : "";
+  }
+
+  std::string log_of(const Program& program) const {
+    const auto get_info = OPENCL(clGetProgramBuildInfo);
+    size_t size = 0;
+    get_info(program.get(), device_, CL_PROGRAM_BUILD_LOG, 0, nullptr, &size);
+    std::string log(size, '\0');
+    get_info(program.get(), device_, CL_PROGRAM_BUILD_LOG, size, log.data(), nullptr);
+    return log;
+  }
+
+  sy::context context_;
+  std::shared_ptr<_cl_context> native_context_;
+  cl_device_id device_;
+  std::string options_;
+  DiskCache cache_;
+};
 #undef OPENCL
-  throw DeviceError(text("sycl: OpenCL refused a kernel (error ", status, "): ", log.c_str()));
+
+std::string options_for(const sy::device& device) {
+  // A device that does not offer the option may refuse it.
+  const bool rounds = std::ranges::count(device.get_info<info::single_fp_config>(),
+                                         sy::info::fp_config::correctly_rounded_divide_sqrt) > 0;
+  return rounds ? "-w -cl-fp32-correctly-rounded-divide-sqrt" : "-w";
 }
 
 sy::kernel build_with_kernel_compiler(const sy::queue& queue, const std::string& source,
@@ -121,7 +238,9 @@ sy::context default_context(const sy::device& device) {
 class SyclDriver : public Driver {
  public:
   SyclDriver(const sy::device& device, const sy::context& context)
-      : device_(device), own_(context, device, rethrow, sy::property::queue::in_order()) {}
+      : device_(device), own_(context, device, rethrow, sy::property::queue::in_order()) {
+    if (is_opencl()) opencl_.emplace(own_, options_for(device));
+  }
 
   std::string description() const override {
     const std::string name = device_.get_info<info::name>();
@@ -155,13 +274,9 @@ class SyclDriver : public Driver {
 
   std::unique_ptr<const Function> build(const std::string& source) override {
     return checked("compiling a kernel", [&] {
-      // A device that does not offer the option may refuse it.
-      const bool rounds =
-          std::ranges::count(device_.get_info<info::single_fp_config>(),
-                             sy::info::fp_config::correctly_rounded_divide_sqrt) > 0;
-      const std::string options = rounds ? "-w -cl-fp32-correctly-rounded-divide-sqrt" : "-w";
       return std::make_unique<SyclFunction>(
-          (is_opencl() ? build_with_opencl : build_with_kernel_compiler)(own_, source, options));
+          opencl_ ? opencl_->build(source)
+                  : build_with_kernel_compiler(own_, source, options_for(device_)));
     });
   }
 
@@ -212,6 +327,7 @@ class SyclDriver : public Driver {
 
   sy::device device_;
   sy::queue own_;
+  std::optional<OpenclBuilder> opencl_;
 };
 
 std::string obstacle(sy::device device) {

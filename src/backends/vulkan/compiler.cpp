@@ -2,9 +2,13 @@
 
 #include <glslang/Include/glslang_c_interface.h>
 #include <glslang/Public/resource_limits_c.h>
+#include <glslang/build_info.h>
 
 #include <algorithm>
+#include <cstring>
 
+#include "backends/disk_cache.h"
+#include "core/library.h"
 #include "core/text.h"
 #include "lanewise/error.h"
 
@@ -20,7 +24,7 @@ enum Capability : uint16_t { kFloat64 = 10, kStorage16 = 4433, kStorage8 = 4448 
 enum Mode : uint16_t { kKeepSubnormals = 4459, kKeepSpecials = 4461, kRoundToNearest = 4462 };
 constexpr uint32_t capability_for(Mode mode) { return mode + 5; }
 
-Words to_spirv(const std::string& glsl) {
+std::string run_glslang(const std::string& glsl) {
   [[maybe_unused]] static const int started = glslang_initialize_process();
   glslang_input_t input{};
   input.language = GLSLANG_SOURCE_GLSL;
@@ -55,6 +59,24 @@ Words to_spirv(const std::string& glsl) {
   glslang_program_SPIRV_generate_with_options(program.get(), input.stage, &options);
   Words words(glslang_program_SPIRV_get_size(program.get()));
   glslang_program_SPIRV_get(program.get(), words.data());
+  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(uint32_t)};
+}
+
+/// This library's own stamp stands for the options above.
+std::string describe_glslang() {
+  return text("glslang ", GLSLANG_VERSION_MAJOR, ".", GLSLANG_VERSION_MINOR, ".",
+              GLSLANG_VERSION_PATCH, "\n",
+              stamp_of(file_of(reinterpret_cast<void*>(glslang_shader_create))),
+              stamp_of(file_of(reinterpret_cast<void*>(run_glslang))));
+}
+
+/// The same for every device: what depends on one is in the source, or is added afterwards.
+Words to_spirv(const std::string& glsl) {
+  // Never destroyed: another thread may be compiling at exit.
+  static const DiskCache& cache = *new DiskCache(describe_glslang(), {});
+  const std::string bytes = cache.find_or_compile(glsl, [&] { return run_glslang(glsl); });
+  Words words(bytes.size() / sizeof(uint32_t));
+  std::memcpy(words.data(), bytes.data(), words.size() * sizeof(uint32_t));
   return words;
 }
 
