@@ -29,8 +29,9 @@ def declaration(function: Any) -> str:
         for p in function._parameters
     ]
     if not function._in_place:
-        parameters += ["*", "out: Any = None"]
-    result = "Any" if function._results == 1 else f"tuple[{', '.join(['Any'] * function._results)}]"
+        parameters.insert(function._positional, "*")
+        parameters.append("out: Any = None")
+    result = "Any" if function._results <= 1 else f"tuple[{', '.join(['Any'] * function._results)}]"
     header = f"def {function.__name__}({', '.join(parameters)}) -> {result}:"
     return f'{header}\n    """{function._summary}"""'
 

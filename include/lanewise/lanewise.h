@@ -8,6 +8,7 @@
 #include "lanewise/dtype.h"
 #include "lanewise/error.h"
 #include "lanewise/kernel.h"
+#include "lanewise/layers.h"
 #include "lanewise/norm.h"
 #include "lanewise/optim.h"
 #include "lanewise/plan.h"

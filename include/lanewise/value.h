@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "lanewise/dtype.h"
 
@@ -189,6 +190,21 @@ Value amax(Value x, const Group& group);
 Value amin(Value x, const Group& group);
 /// Says that a tensor parameter has one element for each block, and gives the block's.
 Value per_block(Value parameter, const Group& block);
+
+/// Equal parts of the last axis. Interleaved ones take turns by element. In a kernel with parts the
+/// tensors may differ in their last axis.
+std::vector<Value> split(Value x, int64_t parts, bool interleaved = false);
+/// Each width is a constant; or -1, for what is left; or a tensor's value, for the width of that.
+std::vector<Value> split(Value x, std::span<const Value> widths, bool interleaved = false);
+inline std::vector<Value> split(Value x, std::initializer_list<Value> widths,
+                                bool interleaved = false) {
+  return split(x, std::span(widths), interleaved);
+}
+/// Joins values along the last axis. A row's value is a part of one element.
+Value concat(std::span<const Value> parts, bool interleaved = false);
+inline Value concat(std::initializer_list<Value> parts, bool interleaved = false) {
+  return concat(std::span(parts), interleaved);
+}
 
 /// Writes to a parameter in place. A scalar parameter takes a value that does not vary by element:
 /// it is computed once per tensor before the elements, or after them if it uses a reduction.

@@ -12,6 +12,7 @@ from lanewise._core import (
     clip_grad_norm_,
     clip_grad_value_,
     clip_grads_with_norm_,
+    concat,
     dequantize,
     detach,
     devices,
@@ -30,19 +31,21 @@ from lanewise._core import (
     set_simd_target,
     simd_targets,
     skip_if,
+    split,
     synchronize,
     tensor_index,
     uniform,
     unscale_,
     update_scale_,
 )
+from lanewise._cross_entropy import cross_entropy
 from lanewise._kernel import Kernel, kernel
 from lanewise._operation import amax, amin, mean, norm, sum
 from lanewise._tensor import asarray
 
 __version__ = "0.1.0"
 
-# The element-wise functions. The build writes __init__.pyi, which shows them to type checkers.
+# The registry's functions. The build writes __init__.pyi, which shows them to type checkers.
 globals().update(_operation.FUNCTIONS)
 
 __all__ = sorted(name for name, value in globals().items() if name[0] != "_" and callable(value))

@@ -40,6 +40,8 @@ def _dequantize(codes: _core.Tensor, scale: float, zero_point: int) -> Any:
 def _samples_of(function: _core.Function) -> Iterator[tuple[str, Any]]:
     for parameter in function._parameters:
         sample = parameter.get("sample")
+        if sample is None and "default" in parameter:
+            continue
         if parameter["kind"] == "tensor" and isinstance(sample, str | None):
             yield parameter["name"], _Operand(sample)
         elif sample is not None:
@@ -52,6 +54,7 @@ def builtins() -> dict[str, _Operation]:
         "clip_grad_norm_": {"grads": x, "max_norm": 1.0},
         "clip_grad_value_": {"grads": x, "clip_value": 1.0},
         "clip_grads_with_norm_": {"grads": x, "max_norm": 1.0, "total_norm": one},
+        "cross_entropy": {"logits": x, "target": _Operand("int64", x.shape[:-1])},
         "norm": {"tensors": x},
         "quantize": {"x": x, "scale": 0.1, "zero_point": 0, "dtype": "int8"},
         "unscale_": {"grads": x, "found_inf": one, "inv_scale": one},

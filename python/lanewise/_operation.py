@@ -46,7 +46,7 @@ def _reduce(self: Any) -> str:
 
 
 class Function(_core.Function):
-    """A built-in element-wise function."""
+    """A built-in element-wise function, or a layer."""
 
     __call__ = call
     __repr__ = _repr
@@ -65,8 +65,12 @@ class Function(_core.Function):
     def __signature__(self) -> inspect.Signature:
         make = inspect.Parameter
         parameters = [
-            make(p["name"], make.POSITIONAL_OR_KEYWORD, default=p.get("default", make.empty))
-            for p in self._parameters
+            make(
+                p["name"],
+                make.POSITIONAL_OR_KEYWORD if place < self._positional else make.KEYWORD_ONLY,
+                default=p.get("default", make.empty),
+            )
+            for place, p in enumerate(self._parameters)
         ]
         if not self._in_place:
             parameters.append(make("out", make.KEYWORD_ONLY, default=None))

@@ -7,6 +7,7 @@
 #include "autograd.h"
 #include "callable.h"
 #include "formula.h"
+#include "launch.h"
 #include "module.h"
 #include "naming.h"
 #include "operands.h"
@@ -41,19 +42,28 @@ const char* python_name(Kind kind) {
   return nullptr;
 }
 
+nb::handle operand_for(const ops::Parameter& parameter, nb::handle object) {
+  if (!parameter.drops_zero ||
+      !(PyFloat_CheckExact(object.ptr()) || PyLong_CheckExact(object.ptr())))
+    return object;
+  return PyObject_IsTrue(object.ptr()) != 0 ? object : Py_False;
+}
+
 /// An operation, or its in-place twin.
 class PythonFunction : public Callable {
  public:
   PythonFunction(const ops::Entry& operation, bool in_place)
       : Callable(text(operation.name, in_place ? "_" : ""), parameters_of(operation, in_place),
-                 operation.parameters.size(), "positional arguments", "others"),
+                 std::min(operation.positional, operation.parameters.size()),
+                 "positional arguments", "others"),
         operation(operation),
         in_place(in_place) {}
 
   nb::object call(nb::handle self, std::span<const nb::handle> objects) const override {
     const ops::Variant& variant = operation.with(choices_in(objects));
     std::array<nb::handle, ops::kMostOperands> operands;
-    for (size_t k = 0; const size_t place : variant.places()) operands.at(k++) = objects[place];
+    for (size_t k = 0; const size_t place : variant.places())
+      operands.at(k++) = operand_for(operation.parameters[place], objects[place]);
     const KernelCall call{variant.kernel(),
                           std::span(operands).first(variant.places().size()),
                           in_place ? nb::handle(Py_None) : objects[operation.parameters.size()],
@@ -66,6 +76,8 @@ class PythonFunction : public Callable {
     if (operation.is_differentiable) {
       if (std::optional<nb::object> result = turn_to_pytorch(self, call)) return *result;
     }
+    if (operation.results == ops::kSomeResults)
+      return lanewise::launch(call.kernel, call.arguments, call.out, Py_None);
     return launch(variant, call);
   }
 
@@ -263,13 +275,14 @@ void bind_functions(nb::module_& module) {
       .def("_formula", &PythonFunction::formula)
       .def_prop_ro("_parameters", describe_parameters)
       .def_prop_ro("_doc", [](Self self) { return self.operation.doc; })
+      .def_prop_ro("_positional", [](Self self) { return self.operation.positional; })
       .def_prop_ro("_results", [](Self self) { return self.operation.results; })
       .def_prop_ro("_is_differentiable", [](Self self) { return self.operation.is_differentiable; })
       .def_ro("_in_place", &PythonFunction::in_place);
   module.def("function_names", [] {
     std::vector<std::string> names;
     for (const ops::Entry& entry : ops::all()) {
-      names.emplace_back(entry.name);
+      if (entry.is_public) names.emplace_back(entry.name);
       if (entry.has_twin) names.push_back(text(entry.name, "_"));
     }
     return names;

@@ -74,6 +74,12 @@ std::string describe(const Recording& recording) {
   for (const auto& [slot, block] : recording.blocks)
     lines += text("per_block ", slot, " ", block.along(1), " ", block.along(0), "\n");
   for (const Request& request : recording.requests) lines += describe(request) + "\n";
+  for (const auto& [shares, interleaved] : recording.partitions) {
+    lines += interleaved ? "turns" : "parts";
+    for (const auto [width, like] : shares) lines += like == kNone ? text(" ", width) : " like";
+    lines += "\n";
+  }
+  std::ranges::copy(recording.measured(), std::back_inserter(roots));
   return lines + describe(recording.graph, roots) + "\n";
 }
 

@@ -64,6 +64,7 @@ nb::dict recipe_for(const Plan& plan, size_t result, size_t item) {
     recipe["shape"] = to_tuple(shape_of(view));
   } else {
     recipe["sides"] = sides_of({&own.domain.extents, 1}, view.rank);
+    if (own.width != kAnyWidth) recipe["width"] = own.width;
   }
   return recipe;
 }
@@ -79,6 +80,7 @@ nb::dict ties_of(const Plan& plan, const Formula& formula, size_t item) {
   const int rank = state.item(item).shape.rank();
   std::vector<Extents> groups{Extents()};
   for (const auto& [slot, block] : trace.blocks) groups.push_back(block);
+  if (trace.has_parts()) groups.push_back(Extents::row());
   bool has_total = false;
   bool has_place = false;
   nb::list indexed;
@@ -126,6 +128,12 @@ void bind_outline(nb::module_& module) {
           "leader_order",
           [](const Plan& self, size_t item) {
             return order_of(self.state().item(item).shape, self.state().leader(item));
+          },
+          "item"_a)
+      .def(
+          "has_parts",
+          [](const Plan& self, size_t item) {
+            return self.state().batch_of(item)->signature.width != kAnyWidth;
           },
           "item"_a)
       .def("ties", ties_of, "formula"_a, "item"_a)

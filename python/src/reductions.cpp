@@ -1,4 +1,4 @@
-// sum and its kin: on a kernel's values, and on tensors.
+// sum and its kin, on a kernel's values and on tensors; and what else a body says of its axes.
 #include "ops/reductions.h"
 
 #include <nanobind/stl/string_view.h>
@@ -29,6 +29,12 @@ std::vector<int64_t> integers_in(nb::handle object, std::string_view keyword) {
     }
   }
   return integers;
+}
+
+std::vector<Value> values_in(nb::handle sequence) {
+  std::vector<Value> values;
+  for (const nb::handle each : sequence) values.push_back(to_value(each));
+  return values;
 }
 
 int to_axis(int64_t axis) {
@@ -123,6 +129,26 @@ void bind_reductions(nb::module_& module) {
       },
       "x"_a.none(), "block"_a,
       "In a kernel: reads a tensor parameter that has one element for each block.");
+  module.def(
+      "split",
+      [](nb::handle x, nb::handle parts, bool interleaved) {
+        refuse_outside_body("split");
+        if (is_sequence(parts))
+          return nb::tuple(nb::cast(split(to_value(x), values_in(parts), interleaved)));
+        const int64_t count = naming([&] { return integers_in(parts, "parts")[0]; }, "split: ");
+        return nb::tuple(nb::cast(split(to_value(x), count, interleaved)));
+      },
+      "x"_a.none(), "parts"_a, "interleaved"_a = false,
+      "In a kernel: parts of the last axis. `parts` is their number, or a list of their widths.");
+  module.def(
+      "concat",
+      [](nb::handle parts, bool interleaved) {
+        refuse_outside_body("concat");
+        if (!is_sequence(parts))
+          throw TypeError("concat: parts must be a list or a tuple of values");
+        return concat(values_in(parts), interleaved);
+      },
+      "parts"_a, "interleaved"_a = false, "In a kernel: joins values along the last axis.");
   module.def(
       "index",
       [](int64_t axis) {

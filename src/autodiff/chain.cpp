@@ -3,6 +3,7 @@
 #include "autodiff/slopes.h"
 #include "ir/machine_type.h"
 #include "ir/program.h"
+#include "trace/parts.h"
 #include "trace/reductions.h"
 
 namespace lanewise {
@@ -45,27 +46,34 @@ Chain::Chain(std::span<const Id> sources, bool by_runs)
       expected_(held_.size()) {}
 
 // Gradients stay in the compute type, like the values between two steps of a formula.
-void Chain::add(Id node, Scope domain, Value share) {
+void Chain::add(Id node, Domain domain, Value share) {
   if (node == kNone || !share.present() || !held_[node]) return;
-  Value& sum = sums_[node][domain];
-  sum = plus(sum, as(share, compute_type(*held_[node])));
+  share = as(share, compute_type(*held_[node]));
+  // A part of one element has been broadcast along the row.
+  if (graph_[node].width == 1 && domain.width != 1) {
+    share = sum(share, domain, Scope::group(Extents::row()));
+    domain.width = 1;
+  }
+  Value& total = sums_[node][domain];
+  total = plus(total, share);
 }
 
 void Chain::expect(Id node) {
   if (node != kNone && held_[node]) expected_[node] = true;
 }
 
-Value Chain::sum(Value share, Scope from, Scope to) const {
-  if (by_runs_ && from == Scope::element() && to.is_scalar()) {
+Value Chain::sum(Value share, Domain from, Scope to) const {
+  if (by_runs_ && from == Domain() && to.is_scalar()) {
     const Scope runs = Scope::group({kShortRun});
     return sum(sum(share, from, runs), runs, to);
   }
   return value_of(reduce(Op::Sum, share.node(), from, to));
 }
 
-Value Chain::summed(const Sums& sums, Scope to, DType type, bool is_due) const {
+Value Chain::summed(const Sums& sums, Domain into, DType type, bool is_due) const {
+  const Scope to = into.scope;
   Sums finer = sums;
-  const auto direct = finer.extract(to);
+  const auto direct = finer.extract(into);
   const Value own = direct ? as(direct.mapped(), type) : Value();
   if (to.per_item && !to.is_column()) {
     Value total;
@@ -76,12 +84,12 @@ Value Chain::summed(const Sums& sums, Scope to, DType type, bool is_due) const {
 
   // Every signature of a list must make this sum exactly once, so the shares first meet within
   // each item: in its elements, its rows or its blocks, or else in a scalar of it.
-  Scope from = finer.size() > 1 ? Scope::item()
-               : finer.empty()  ? Scope::element()
-                                : finer.begin()->first;
+  Domain from = finer.size() > 1 ? Scope::item()
+                : finer.empty()  ? Domain(Scope::element(), Trace::current().signature.width)
+                                 : finer.begin()->first;
   if (to.is_column()) {
-    from = Scope::group(
-        {to.extents.width, to.extents.height == Extents::kWhole ? uint8_t{0} : to.extents.height});
+    const uint8_t height = to.extents.height == Extents::kWhole ? 0 : to.extents.height;
+    from = {Scope::group({to.extents.width, height}), into.width};
   }
   const Value terms = summed(finer, from, type, false);
   return plus(sum(terms.present() ? terms : as(0.0, type), from, to), own);
@@ -90,8 +98,9 @@ Value Chain::summed(const Sums& sums, Scope to, DType type, bool is_due) const {
 void Chain::pass_through_reduction(Id id) {
   const Node node = graph_[id];
   const Id terms = node.in[0];
-  const Scope from = graph_[node.in[1]].scope;
-  Value share = summed(sums_[id], node.scope, node.type, expected_[id] && !node.scope.per_item);
+  const Domain from{graph_[node.in[1]].scope, graph_[node.in[1]].width};
+  Value share =
+      summed(sums_[id], {node.scope, node.width}, node.type, expected_[id] && !node.scope.per_item);
   if (!share.present()) return expected_[id] ? expect(terms) : void();
   if (node.op == Op::Largest) {
     // Ties share it evenly.
@@ -102,6 +111,20 @@ void Chain::pass_through_reduction(Id id) {
     share = where(is_largest, share / where(ties == 0, 1, ties), 0);
   }
   add(terms, from, share);
+}
+
+// Each of the two is the other's gradient.
+void Chain::pass_through_part(Id id) {
+  const Node node = graph_[id];
+  const Value share = summed(sums_[id], {Scope::element(), node.width}, node.type, false);
+  if (!share.present()) return;
+  const Window window = Trace::current().windows[node.imm];
+  const Id zero = graph_.constant(node.type, 0);
+  const Domain whole{Scope::element(), window.whole};
+  if (node.op == Op::Part)
+    return add(node.in[0], whole, value_of(splice(zero, share.node(), window)));
+  add(node.in[0], whole, value_of(splice(share.node(), zero, window)));
+  add(node.in[1], {Scope::element(), window.count}, value_of(part(share.node(), window)));
 }
 
 void Chain::run() {
@@ -119,10 +142,15 @@ void Chain::run() {
     }
     if (is_leaf(node.op) || !is_reached) continue;
     if (expected_[id]) std::ranges::for_each(node.in, [&](Id in) { expect(in); });
+    if (is_part(node.op)) {
+      pass_through_part(id);
+      continue;
+    }
     // Where a group's value is used, its shares are summed at once, so that the rest of their way
     // is taken once for each group. Scalars and inputs leave that to the end: one sum serves all.
     if (node.scope.level == Level::Group && node.is_grouped && !sums_[id].empty()) {
-      sums_[id] = {{node.scope, summed(sums_[id], node.scope, compute_type(*held_[id]), false)}};
+      const Domain own{node.scope, node.width};
+      sums_[id] = {{own, summed(sums_[id], own, compute_type(*held_[id]), false)}};
     }
     for (const auto& [domain, sum] : sums_[id]) {
       const Shares shares = through(id, sum);

@@ -23,27 +23,27 @@ class Chain {
   Chain(std::span<const Id> sources, bool by_runs);
 
   /// Adds to a node's gradient.
-  void add(Id node, Scope domain, Value share);
+  void add(Id node, Domain domain, Value share);
   /// Says that other items of the list have a share here, although this one has none.
   void expect(Id node);
 
   /// Passes all shares on, back to the sources.
   void run();
 
-  /// A source's gradient, with a value for each part of `scope`. It is absent if no share has
+  /// A source's gradient, with a value for each part of `domain`. It is absent if no share has
   /// reached it. A sum over the list is made even then if `in_every_item`, since others may have
   /// one.
-  Value gradient(Id source, Scope scope, DType type, bool in_every_item) {
-    return summed(sums_[source], scope, type, in_every_item);
+  Value gradient(Id source, Domain domain, DType type, bool in_every_item) {
+    return summed(sums_[source], domain, type, in_every_item);
   }
 
  private:
-  /// By domain.
-  using Sums = std::map<Scope, Value>;
+  using Sums = std::map<Domain, Value>;
 
-  Value sum(Value share, Scope from, Scope to) const;
-  Value summed(const Sums& sums, Scope to, DType type, bool is_due) const;
+  Value sum(Value share, Domain from, Scope to) const;
+  Value summed(const Sums& sums, Domain into, DType type, bool is_due) const;
   void pass_through_reduction(Id id);
+  void pass_through_part(Id id);
 
   Graph& graph_;
   bool by_runs_;

@@ -50,13 +50,14 @@ std::vector<bool> used_by_items(const Graph& graph, std::span<const Output> outp
     if (is_reduction(graph[id].op)) roots.push_back(graph[id].in[0]);
   }
   for (const Output& each : outputs) {
-    if (each.value.present() && each.domain.per_item) roots.push_back(each.value.node());
+    if (each.value.present() && each.domain.scope.per_item) roots.push_back(each.value.node());
   }
   return graph.needed_by(roots);
 }
 
 /// An incoming gradient has one element for each of its result's.
-Value seed_for(Trace& trace, int slot, Scope domain) {
+Value seed_for(Trace& trace, int slot, Domain of_result) {
+  const Scope domain = of_result.scope;
   const ArgumentType& type = trace.types[slot];
   if (type.form == Form::Absent) return {};
   if (!is_float(type.dtype))
@@ -67,7 +68,10 @@ Value seed_for(Trace& trace, int slot, Scope domain) {
   }
   const auto [width, height, outer] = domain.extents;
   const Extents block{width, height == Extents::kWhole ? uint8_t{0} : height};
-  if (type.form != Form::Scalar && block != Extents()) trace.blocks[slot] = block;
+  if (type.form != Form::Scalar && block != Extents()) {
+    trace.blocks[slot] = block;
+    trace.widths_of_blocks[slot] = of_result.width;
+  }
   return trace.argument(slot, block);
 }
 
@@ -83,7 +87,7 @@ std::vector<Output> differentiate(Cache& forward, const std::vector<bool>& wante
   std::vector<int> slots;
   std::vector<Id> sources;
   bool has_groups = std::ranges::any_of(outputs, [&](const Output& each) {
-    return each.domain.level == Level::Group ||
+    return each.domain.scope.level == Level::Group ||
            (each.value.present() && trace.graph[each.value.node()].is_grouped);
   });
   const auto has_gradient = [&](int slot) {
@@ -126,7 +130,7 @@ std::vector<Output> differentiate(Cache& forward, const std::vector<bool>& wante
   for (auto source = sources.begin(); const int slot : slots) {
     const ArgumentType& type = trace.types[slot];
     if (!has_gradient(slot)) {
-      gradients.push_back({{}, Scope::element(), slot});
+      gradients.push_back({{}, Domain(), slot});
       continue;
     }
     const Scope scope = scope_of(trace, slot);
@@ -137,10 +141,11 @@ std::vector<Output> differentiate(Cache& forward, const std::vector<bool>& wante
     const bool is_owed = is_used || !type.per_item;
     const bool is_due =
         is_owed && (scope.is_column() || (trace.signature.is_list && !scope.per_item));
-    Value gradient = chain.gradient(*source++, scope, sum_type, is_due);
+    const Domain domain{scope, trace.width_of(slot)};
+    Value gradient = chain.gradient(*source++, domain, sum_type, is_due);
     if (gradient.present() || is_owed)
       gradient = cast(gradient.present() ? gradient : Value(0.0), type.dtype);
-    gradients.push_back({gradient, scope, slot});
+    gradients.push_back({gradient, domain, slot});
   }
   return gradients;
 }

@@ -9,12 +9,13 @@ namespace lanewise {
 namespace {
 
 constexpr std::array kOpNames{
-    "constant", "index_low", "index_high", "argument",  "position", "index",  "size",  "each",
-    "load",     "offset",    "field",      "host_word", "chunk",    "code",   "add",   "sub",
-    "mul",      "div",       "fma",        "sqrt",      "neg",      "abs",    "min",   "max",
-    "and",      "or",        "xor",        "not",       "shl",      "shr",    "eq",    "ne",
-    "lt",       "le",        "select",     "bitcast",   "convert",  "lookup", "read",  "cast",
-    "call",     "request",   "sum",        "largest",   "skip",     "store",  "raise", "write"};
+    "constant", "index_low", "index_high", "argument",  "position", "index",   "size", "each",
+    "load",     "offset",    "field",      "host_word", "chunk",    "code",    "add",  "sub",
+    "mul",      "div",       "fma",        "sqrt",      "neg",      "abs",     "min",  "max",
+    "and",      "or",        "xor",        "not",       "shl",      "shr",     "eq",   "ne",
+    "lt",       "le",        "select",     "bitcast",   "convert",  "lookup",  "read", "cast",
+    "call",     "part",      "splice",     "request",   "sum",      "largest", "skip", "store",
+    "raise",    "write"};
 static_assert(kOpNames.size() == static_cast<size_t>(Op::Write) + 1);
 
 #define LANEWISE_NAME(name, operands) #name,
@@ -32,6 +33,8 @@ std::string particulars(const Graph& graph, const Node& node) {
     case Op::Load:
     case Op::Offset:
     case Op::Store:
+    case Op::Part:
+    case Op::Splice:
     case Op::Request:
     case Op::Field:
     case Op::HostWord: return text(" #", node.imm);

@@ -11,11 +11,13 @@ namespace {
 /// Fills in what a node inherits from its operands.
 void infer(const Graph& graph, Node& node) {
   Scope inherited = Scope::constant();
+  int64_t width = kAnyWidth;
   node.depth = 0;
   node.is_grouped = false;
   for (const Id in : node.in) {
     if (in == kNone) continue;
     inherited = finer(inherited, graph[in].scope);
+    width = common_width(width, graph[in].width);
     node.depth = std::max(node.depth, graph[in].depth);
     node.is_grouped |= graph[in].is_grouped;
   }
@@ -29,6 +31,10 @@ void infer(const Graph& graph, Node& node) {
     case Op::Code: node.scope = {Level::Entry}; break;
     case Op::Raise: node.scope = Scope::element(); break;
     case Op::Index: node.is_grouped = true; break;
+    case Op::IndexLow:
+    case Op::IndexHigh: node.is_grouped = node.imm >> kWindowShift != 0; break;
+    case Op::Part:
+    case Op::Splice: node.scope = Scope::element(); break;
     // An operand with one element for each row, or for all rows, merely broadcasts.
     case Op::Argument:
       node.is_grouped = is_group && node.scope.extents != Extents::row() &&
@@ -39,11 +45,13 @@ void infer(const Graph& graph, Node& node) {
     case Op::Largest:
       node.depth += 1;
       node.is_grouped = is_group;
+      width = node.in[1] == kNone ? kAnyWidth : graph[node.in[1]].width;
       break;
     case Op::Store: break;
     default:
       if (!is_leaf(node.op)) node.scope = inherited;
   }
+  if (!is_leaf(node.op) && !is_part(node.op)) node.width = Domain(node.scope, width).width;
 }
 
 }  // namespace
@@ -110,12 +118,13 @@ Id Graph::add(Node node) {
   infer(*this, node);
   // An operand that makes no difference to the value still has its say in the shape.
   const Id simpler = simplify(node);
-  if (simpler != kNone && domain_of(nodes_[simpler]) == domain_of(node)) return simpler;
+  const auto shape_of = [](const Node& each) { return std::pair(domain_of(each), each.width); };
+  if (simpler != kNone && shape_of(nodes_[simpler]) == shape_of(node)) return simpler;
   if (size() == kMaxNodes) {
     throw ValueError(text("a kernel may have at most ", kMaxNodes, " primitive operations"));
   }
   const auto [entry, is_new] =
-      known_.try_emplace({node.op, node.type, node.in, node.imm, node.scope}, size());
+      known_.try_emplace({node.op, node.type, node.in, node.imm, node.scope, node.width}, size());
   if (is_new) nodes_.push_back(node);
   return entry->second;
 }

@@ -30,7 +30,7 @@ enum class Op : uint8_t {
   Position,  // the tensor's place in its list
   Index,     // imm: the axis, or kLinear. The element's logical index
   Size,      // imm: the axis
-  Each,      // no value: its scope says what a reduction takes one term from
+  Each,      // no value: its scope and width say what a reduction takes one term from
 
   // Leaves of a program.
   Load,      // imm: the operand
@@ -71,6 +71,11 @@ enum class Op : uint8_t {
   Cast,  // (x, noise); imm: see cast_spec
   Call,  // imm: the Function
 
+  // Parts of the last axis, which the schedule moves to the leaves. imm: in a recording, which part
+  // of which partition; in a trace, which window.
+  Part,    // (x): its elements in the window
+  Splice,  // (base, x): base, but with x in the window
+
   // Reductions, whose own scope is what they reduce to. In a trace the second operand is an Each.
   Request,  // (x); imm: which of a recording's requests. It becomes the next two, given the shapes
   Sum,      // (x); imm, over a whole list: its number among such reductions, in every signature
@@ -85,12 +90,16 @@ enum class Op : uint8_t {
 
 constexpr bool is_leaf(Op op) { return op <= Op::Code; }
 constexpr bool is_named(Op op) { return op == Op::Cast || op == Op::Call; }
+constexpr bool is_part(Op op) { return op == Op::Part || op == Op::Splice; }
 constexpr bool is_reduction(Op op) { return op >= Op::Request && op <= Op::Largest; }
 constexpr bool is_effect(Op op) { return op >= Op::Skip; }
 constexpr bool is_narrow(DType type) { return type != DType::Bool && size_of(type) < 4; }
 
 /// In an Index's imm: all axes together, in row-major order.
 inline constexpr uint64_t kLinear = 1 << 8;
+
+/// Once parts are lowered, a leaf's imm has above this the number of the window that it reads.
+inline constexpr int kWindowShift = 40;
 
 // Marks in an imm. Each keeps its node apart from the plain one, and changes no value.
 
@@ -116,6 +125,8 @@ struct Node {
   uint64_t imm = 0;
   /// Given for a leaf, a reduction and a Store. Graph::add works it out for the others.
   Scope scope{};
+  /// The length of its rows, in a kernel with parts. Given for a leaf and for a part.
+  int64_t width = kAnyWidth;
   /// The longest chain of reductions behind it, itself included.
   int depth = 0;
   /// Whether it needs the elements in logical order: it is made from a group's value or an Index.
@@ -155,8 +166,14 @@ class Graph {
   Id half_of(Id joined, bool high) const;
 
   std::vector<Node> nodes_;
-  std::map<std::tuple<Op, DType, std::array<Id, 3>, uint64_t, Scope>, Id> known_;
+  std::map<std::tuple<Op, DType, std::array<Id, 3>, uint64_t, Scope, int64_t>, Id> known_;
 };
+
+/// A reduction's second operand, in a trace.
+inline Id each_of(Graph& graph, Domain terms) {
+  return graph.add(
+      {.op = Op::Each, .type = DType::Bool, .scope = terms.scope, .width = terms.width});
+}
 
 /// Visits in order the nodes that the roots need, each with its operands replaced by what `emit`
 /// returned for them, and gives what it returned for the roots.

@@ -5,6 +5,8 @@
 #include <compare>
 #include <cstdint>
 
+#include "ir/window.h"
+
 namespace lanewise {
 
 /// The size of a group of elements along each logical axis. Axes count from the last, which is 0.
@@ -75,6 +77,8 @@ struct Scope {
 
   /// Whether it is the same throughout a tensor.
   constexpr bool is_scalar() const { return level <= Level::Item; }
+  /// Whether it is the same throughout a row.
+  constexpr bool spans_rows() const { return is_scalar() || extents.width == Extents::kWhole; }
   /// A group that runs down a leading axis, or through a list.
   constexpr bool is_column() const {
     return level == Level::Group && (extents.leading_axes() != 0 || !per_item);
@@ -89,6 +93,17 @@ struct Scope {
   }
 
   auto operator<=>(const Scope&) const = default;
+};
+
+/// What a result or a term of a sum has one element for: each part of a scope, in rows of a width.
+struct Domain {
+  Scope scope;
+  int64_t width;
+
+  constexpr Domain(Scope scope = {}, int64_t width = kAnyWidth)
+      : scope(scope), width(scope.spans_rows() ? kAnyWidth : width) {}
+
+  auto operator<=>(const Domain&) const = default;
 };
 
 /// The scope of a value that is made from two others.

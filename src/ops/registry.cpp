@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/text.h"
-#include "trace/trace.h"
+#include "schedule/kernel_cache.h"
 
 namespace lanewise::ops {
 namespace {
@@ -30,6 +30,8 @@ std::vector<size_t> operand_places(const Operation& operation, const Choices& ch
       places.push_back(place);
     }
   }
+  std::ranges::stable_partition(
+      places, [&](size_t place) { return operation.parameters[place].kind < Kind::Scalar; });
   return places;
 }
 
@@ -65,6 +67,11 @@ Variant::Variant(const Operation& operation, const Choices& choices)
       choices_(choices),
       places_(operand_places(operation, choices)),
       kernel_(definition()) {
+  const auto has_fit = [](const Parameter& each) { return each.fit != Fit::Any; };
+  if (std::ranges::any_of(operation.parameters, has_fit)) {
+    for (const size_t place : places_)
+      kernel_.cache()->fits.push_back(operation.parameters[place].fit);
+  }
   if (operation.has_twin) twin_.emplace(assigning(definition()));
 }
 
@@ -75,9 +82,14 @@ Definition Variant::definition() const {
     (parameter.kind < Kind::Scalar ? made.tensors : made.scalars).emplace_back(parameter.name);
   }
   made.body = [this](std::span<const Value> values) {
-    const bool is_tensor = values[0].present() && values[0].strength() != Value::Strength::Number;
-    if (operation_.parameters[0].kind == Kind::Tensor && !is_tensor) {
-      fail<TypeError>(Trace::current().label(0), " must be a tensor");
+    for (int slot = 0; const size_t place : places_) {
+      const Parameter& parameter = operation_.parameters[place];
+      const bool is_right = values[slot].present()
+                                ? values[slot].strength() != Value::Strength::Number
+                                : parameter.fallback.has_value();
+      if (parameter.kind == Kind::Tensor && !is_right)
+        fail<TypeError>(Trace::current().label(slot), " must be a tensor");
+      ++slot;
     }
     return trace(values);
   };
@@ -132,7 +144,7 @@ const Variant& Entry::with(const Choices& choices) const {
 std::span<const Entry> all() {
   static const std::vector<Entry> entries = [] {
     std::vector<Entry> made;
-    for (const auto family : {activations, arithmetic, casts}) {
+    for (const auto family : {activations, arithmetic, casts, layers, losses}) {
       for (Operation& operation : family()) made.emplace_back(std::move(operation));
     }
     return made;
@@ -144,6 +156,10 @@ const Entry& find(std::string_view name) {
   const auto found = std::ranges::find(all(), name, &Entry::name);
   if (found == all().end()) throw ValueError(text("no operation is called ", name));
   return *found;
+}
+
+Scalar without_zero(const Scalar& scalar) {
+  return scalar.form == Scalar::Form::Number && scalar.bits == 0 ? Scalar(false) : scalar;
 }
 
 Argument as_seed(const Argument& seed) {

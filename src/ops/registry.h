@@ -1,6 +1,6 @@
-// The element-wise operations, each described once. The C++ functions, the Python functions with
-// their signatures and stubs, `lanewise emit`, `lanewise bench` and `lanewise verify` all read
-// this.
+// The element-wise operations and the layers, each described once. The C++ functions, the Python
+// functions with their signatures and stubs, `lanewise emit`, `lanewise bench` and `lanewise
+// verify` all read this.
 #pragma once
 
 #include <array>
@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "lanewise/quantized.h"
+#include "plan/fit.h"
 
 namespace lanewise::ops {
 
@@ -42,6 +43,9 @@ struct Parameter {
   /// What `lanewise emit` passes. For a tensor, a string is its dtype.
   std::optional<Literal> sample{};
   std::vector<std::string_view> words{};
+  Fit fit = Fit::Any;
+  /// Whether a zero reaches the formula as a constant, so that its term costs nothing.
+  bool drops_zero = false;
 
   bool is_choice() const { return kind >= Kind::DType; }
   /// The choice that a word stands for. Any other is an error in the name of `operation`.
@@ -53,8 +57,10 @@ using Choices = std::array<int, 3>;
 inline constexpr int kDefaultRounding = kRoundingCount;
 
 /// The most tensors and scalars that an operation takes, and the most results that it gives.
-inline constexpr size_t kMostOperands = 3;
+inline constexpr size_t kMostOperands = 8;
 inline constexpr size_t kMostResults = 2;
+/// In place of a count of results that depends on the arguments.
+inline constexpr size_t kSomeResults = 0;
 
 /// An operation on a kernel's values: its tensors, and then its scalars.
 using Formula = std::function<std::vector<Value>(std::span<const Value>, const Choices&)>;
@@ -75,7 +81,7 @@ struct Range {
 struct Operation {
   std::string_view name;
   std::string_view doc;
-  /// In the order of a call. The tensors come before the scalars.
+  /// In the order of a call.
   std::vector<Parameter> parameters;
   Formula formula;
   size_t results = 1;
@@ -87,6 +93,10 @@ struct Operation {
   std::optional<Range> range{};
   /// Whether `lanewise bench` times it.
   bool is_timed = false;
+  /// In Python, the parameters after these go by keyword.
+  size_t positional = kMaxParameters;
+  /// If not, it is a step of a function that is made of several.
+  bool is_public = true;
 
   /// How new codes are quantized, if the range decides that.
   std::optional<Quantization> fixed_quantization(DType dtype) const;
@@ -147,11 +157,16 @@ const Entry& find(std::string_view name);
 /// Makes a large seed signed, so that all seeds share one kernel.
 Argument as_seed(const Argument& seed);
 
+/// See Parameter::drops_zero.
+Scalar without_zero(const Scalar& scalar);
+
 // For the files that describe operations.
 
 std::vector<Operation> activations();
 std::vector<Operation> arithmetic();
 std::vector<Operation> casts();
+std::vector<Operation> layers();
+std::vector<Operation> losses();
 
 /// The formula of a function of `Arity` values that has no choices.
 template <size_t Arity, class Function>

@@ -52,6 +52,7 @@ bool Arguments::take_long_lists(std::span<const Argument> arguments) {
 bool Arguments::take(const Kernel::Cache& cache, const Call& call) {
   const Definition& kernel = cache.definition;
   kernel_ = &kernel;
+  fits_ = cache.fits;
   inputs_ = cache.inputs();
   is_derived_ = cache.is_derived();
   first_result_ = first_result_slot(kernel);

@@ -69,6 +69,7 @@ class Arguments {
   const Definition& kernel() const { return *kernel_; }
   /// The leading tensors, which broadcast to an item's shape.
   int inputs() const { return inputs_; }
+  std::span<const Fit> fits() const { return fits_; }
   int first_result() const { return first_result_; }
   size_t items() const { return items_; }
   bool is_list() const { return is_list_; }
@@ -106,6 +107,7 @@ class Arguments {
   void check_entries();
 
   const Definition* kernel_ = nullptr;
+  std::span<const Fit> fits_;
   int inputs_ = 0;
   bool is_derived_ = false;
   int first_result_ = 0;

@@ -32,7 +32,7 @@ void Dispatch::add(const Arguments& arguments, const Item& item, size_t set, Lay
                    std::span<const Part> parts) {
   const std::vector<OperandFormat>& operands = stage_->program.operands;
   for (size_t k = 0; k < stage_->fields.size(); ++k) {
-    const auto [source, index] = stage_->fields[k];
+    const auto& [source, index, window] = stage_->fields[k];
     uint64_t offset = 0;
     if (k < layout.starts.size()) offset = layout.starts[k] * std::max(operands[k].bytes(), 1);
     if (source == Source::Buffer) offset = parts[index].offset;
@@ -151,7 +151,7 @@ Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime) {
 void Dispatch::fill(const Arguments& arguments, const Scratch& scratch, uint64_t address) {
   const size_t fields = stage_->fields.size();
   for (size_t k = 0; k < fields; ++k) {
-    const auto [source, index] = stage_->fields[k];
+    const auto& [source, index, window] = stage_->fields[k];
     const uint64_t base =
         source == Source::Buffer ? address + scratch.start(batch_->regions[index]) : 0;
     const Slot* const tensors = source == Source::Slot ? &arguments[index] : nullptr;

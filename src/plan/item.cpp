@@ -27,6 +27,29 @@ uint32_t axes_to_sum(const View& view, const Dimensions& shape, bool is_shared) 
   return repeated > 1 ? (own & ~1U) | (repeated & 1) : repeated;
 }
 
+int64_t width_of(const View& view) { return view.rank > 0 ? view.shape[view.rank - 1] : 1; }
+
+View leading_axes_of(View view) {
+  if (view.rank > 0) --view.rank;
+  return view;
+}
+
+bool has_fit(const View& view, Fit fit, const View& first) {
+  if (fit == Fit::Any) return true;
+  const int64_t width = fit == Fit::PerRow ? 1 : width_of(fit == Fit::Table ? view : first);
+  const Dimensions wanted = with_width(Dimensions(shape_of(first)), width);
+  if (fit == Fit::Same || fit == Fit::PerRow)
+    return std::ranges::equal(shape_of(view), wanted.span());
+  Dimensions both = wanted;
+  return view.rank > 0 && width_of(view) == width && width <= width_of(first) &&
+         broadcast(both, view) && std::ranges::equal(both.span(), wanted.span());
+}
+
+/// The wider of two inputs, where one element counts for less than none.
+int64_t wider(int64_t a, int64_t b) {
+  return a == 1 || b == 1 ? common_width(a, b) : std::max(a, b);
+}
+
 View view_of(const Dimensions& shape, const Dimensions& strides, DType dtype, Device device) {
   return {nullptr,
           shape.span().data(),
@@ -44,16 +67,22 @@ void Item::read(const Arguments& arguments, size_t at, const Recording& recordin
   shape = {};
   inputs_.clear();
   slots_.clear();
+  if (!arguments.fits().empty() && arguments.items() > 0) check_fits(arguments);
+  const bool has_parts = !recording.partitions.empty();
+  const auto widen = [&](Dimensions& both, const View& view) {
+    return broadcast(both, has_parts ? leading_axes_of(view) : view);
+  };
+  int64_t widest = kAnyWidth;
   for (int slot = 0; slot < arguments.inputs(); ++slot) {
     if (arguments[slot].size() == 0 || recording.blocks.contains(slot)) continue;
     const View view = arguments.entry(slot, position).view;
     if (!view.present()) continue;
     const auto fits = [&](const View& earlier) {
       Dimensions both;
-      return arguments.kernel().broadcasts ? broadcast(both, earlier) && broadcast(both, view)
+      return arguments.kernel().broadcasts ? widen(both, earlier) && widen(both, view)
                                            : std::ranges::equal(shape_of(earlier), shape_of(view));
     };
-    if (!broadcast(shape, view) || (!inputs_.empty() && !fits(inputs_[0]))) {
+    if (!widen(shape, view) || (!inputs_.empty() && !fits(inputs_[0]))) {
       const size_t k = std::ranges::find_if_not(inputs_, fits) - inputs_.begin();
       arguments.fail<ValueError>(arguments.label(slot, position), " has shape ", shape_of(view),
                                  ", but ", arguments.label(slots_[k], position), " has shape ",
@@ -61,7 +90,9 @@ void Item::read(const Arguments& arguments, size_t at, const Recording& recordin
     }
     slots_.push_back(slot);
     inputs_.push_back(view);
+    if (view.rank > 0) widest = wider(widest, width_of(view));
   }
+  if (has_parts && widest != kAnyWidth) shape.push_back(widest);
   if (!count_of(shape.span())) {
     arguments.fail<ValueError>(arguments.label(slots_[0], position), " broadcasts to shape ",
                                shape.span(), ", which is out of range");
@@ -72,15 +103,40 @@ void Item::read(const Arguments& arguments, size_t at, const Recording& recordin
   }
 }
 
+void Item::check_fits(const Arguments& arguments) const {
+  const auto view_in = [&](int slot) { return arguments.entry(slot, position).view; };
+  const std::span<const Fit> fits = arguments.fits();
+  for (int slot = 1; view_in(0).rank > 0 && slot < arguments.inputs(); ++slot) {
+    const View view = view_in(slot);
+    if (!view.present()) continue;
+    const bool is_unlike_table = fits[slot] == Fit::Table && fits[slot - 1] == Fit::Table &&
+                                 width_of(view) != width_of(view_in(slot - 1));
+    if (!is_unlike_table && has_fit(view, fits[slot], view_in(0))) continue;
+    const int other = is_unlike_table ? slot - 1 : 0;
+    // The caller gave such a tensor without its last axis.
+    const bool is_per_row = fits[slot] == Fit::PerRow;
+    arguments.fail<ValueError>(arguments.label(slot, position), " has shape ",
+                               shape_of(is_per_row ? leading_axes_of(view) : view), ", but ",
+                               arguments.label(other, position), " has shape ",
+                               shape_of(view_in(other)),
+                               is_per_row ? ", and needs one for each row" : "");
+  }
+}
+
 void Item::add_shapes(const Arguments& arguments, const Recording& recording, bool is_derived,
                       Signature& into) const {
   const int rank_needed = recording.rank_needed;
   // Empty lists have no shapes, and so no axis to miss.
   into.rank = arguments.items() == 0 ? rank_needed : std::min(shape.rank(), rank_needed);
+  const bool has_parts = !recording.partitions.empty();
+  if (has_parts) into.width = arguments.items() == 0 ? 0 : shape.axis(0);
   for (int slot = 0; std::cmp_less(slot, arguments.kernel().tensors.size()); ++slot) {
     ArgumentType& type = into.types[slot];
-    if (type.form < Form::ZeroDim || arguments[slot].size() == 0) continue;
+    if (type.form < Form::ZeroDim) continue;
+    if (has_parts) type.width = 0;
+    if (arguments[slot].size() == 0) continue;
     const View view = arguments.entry(slot, position).view;
+    if (has_parts && arguments.items() > 0) type.width = width_of(view);
     type.repeats = axes_to_sum(view, shape, into.is_list && !type.per_item);
     // What repeats down a tensor that is one element wide is the same throughout a square.
     if (recording.has_squares && (type.repeats & 2) != 0)
@@ -90,9 +146,10 @@ void Item::add_shapes(const Arguments& arguments, const Recording& recording, bo
   }
 }
 
-void Item::fit_by_blocks(const Arguments& arguments, int slot, Extents block) const {
+void Item::fit_by_blocks(const Arguments& arguments, int slot, const Use& use) const {
   const View view = arguments.entry(slot, position).view;
-  const Dimensions grid = grid_of(shape, block);
+  const Extents block = use.block;
+  const Dimensions grid = grid_of(with_width(shape, use.width), block);
   const Dimensions own(shape_of(view));
   bool fits = own.rank() <= grid.rank();
   for (int axis = 0; axis < grid.rank(); ++axis) {
@@ -105,13 +162,13 @@ void Item::fit_by_blocks(const Arguments& arguments, int slot, Extents block) co
                              block == Extents() ? "element" : "group", " of shape ", shape.span());
 }
 
-void Item::fit_written(const Arguments& arguments, int slot, Extents block) const {
+void Item::fit_written(const Arguments& arguments, int slot, Extents block, int64_t width) const {
   if (arguments.items() > 1 && arguments[slot].spread() != Slot::Spread::Items) {
     arguments.fail<ValueError>(arguments.label(slot, position),
                                " is one tensor, but needs to be a list of ", arguments.items(),
                                ", since it is written");
   }
-  expect_shape(arguments, slot, grid_of(shape, block).span());
+  expect_shape(arguments, slot, grid_of(with_width(shape, width), block).span());
 }
 
 void Item::expect_shape(const Arguments& arguments, int slot,
@@ -134,7 +191,7 @@ void Item::describe_result(Arguments& arguments, int slot, const Result& result)
     return fresh.describe(
         view_of(own, strides_like(own, {&like, 1}), result.dtype, arguments.device()));
   }
-  const Dimensions grid = grid_of(shape, result.domain.extents);
+  const Dimensions grid = grid_of(with_width(shape, result.width), result.domain.extents);
   const std::span models = result.domain == Scope::element() ? inputs_ : std::span<const View>();
   fresh.describe(view_of(grid, strides_like(grid, models), result.dtype, arguments.device()));
 }
@@ -149,11 +206,11 @@ void Item::fit(Arguments& arguments, const Schedule& schedule, bool is_first) co
     const Use& use = schedule.uses[slot];
     if (arguments.items() == 0) break;
     if (use.is_written) {
-      fit_written(arguments, slot, use.block);
+      fit_written(arguments, slot, use.block, use.width);
     } else if (slot < arguments.inputs() ? is_per_block(slot) : use.is_read) {
       const bool is_scalar = slot >= arguments.inputs() &&
                              count_of(shape_of(arguments.entry(slot, position).view)) == 1;
-      if (!is_scalar) fit_by_blocks(arguments, slot, use.block);
+      if (!is_scalar) fit_by_blocks(arguments, slot, use);
     }
   }
   for (int slot = arguments.first_result(); const Result& result : schedule.results) {
@@ -163,7 +220,7 @@ void Item::fit(Arguments& arguments, const Schedule& schedule, bool is_first) co
       if (arguments.is_new(slot)) {
         describe_result(arguments, slot, result);
       } else if (result.like < 0) {
-        fit_written(arguments, slot, result.domain.extents);
+        fit_written(arguments, slot, result.domain.extents, result.width);
       } else if (result.is_present && result.same_as < 0) {
         expect_shape(arguments, slot, shape_of(arguments.entry(result.like, position).view));
       }

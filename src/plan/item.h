@@ -10,7 +10,8 @@ namespace lanewise {
 
 class Item {
  public:
-  /// Broadcasts the inputs, but for those that `recording` reads by blocks.
+  /// Broadcasts the inputs, but for those that `recording` reads by blocks. If it has parts, the
+  /// last axis is left to those, and here is that of the widest input.
   void read(const Arguments& arguments, size_t position, const Recording& recording);
 
   /// Adds to a signature what groups and gradients need to know of the shapes.
@@ -31,8 +32,9 @@ class Item {
   Dimensions shape;
 
  private:
-  void fit_by_blocks(const Arguments& arguments, int slot, Extents block) const;
-  void fit_written(const Arguments& arguments, int slot, Extents block) const;
+  void fit_by_blocks(const Arguments& arguments, int slot, const Use& use) const;
+  void fit_written(const Arguments& arguments, int slot, Extents block, int64_t width) const;
+  void check_fits(const Arguments& arguments) const;
   void expect_shape(const Arguments& arguments, int slot, std::span<const int64_t> wanted) const;
   void describe_result(Arguments& arguments, int slot, const Result& result) const;
 

@@ -48,6 +48,12 @@ inline int64_t stride_along(const View& view, int rank, int d) {
 /// Dense strides for a new tensor, in the order of the first input that does not repeat.
 Dimensions strides_like(const Dimensions& shape, std::span<const View> inputs);
 
+/// The shape with rows of this length, unless that is kAnyWidth.
+inline Dimensions with_width(Dimensions shape, int64_t width) {
+  if (width != kAnyWidth && shape.rank() > 0) shape[shape.rank() - 1] = width;
+  return shape;
+}
+
 /// The shape of a tensor with one element for each group.
 Dimensions grid_of(const Dimensions& shape, Extents group);
 

@@ -46,9 +46,10 @@ void Scratch::add_regions(Batch& batch) {
   }
 }
 
-void Scratch::claim(const Batch& batch, const Dimensions& shape, std::vector<Part>& parts) {
+void Scratch::claim(const Batch& batch, const Dimensions& item, std::vector<Part>& parts) {
   parts.clear();
   for (size_t k = 0; const Buffer& buffer : batch.schedule->buffers) {
+    const Dimensions shape = with_width(item, buffer.width);
     Region& region = regions_[batch.regions[k++]];
     const int64_t terms =
         buffer.holds == Holds::Carried ? batch.schedule->carried_words : terms_in(buffer, shape);

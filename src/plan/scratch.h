@@ -28,7 +28,7 @@ class Scratch {
   /// Sets `batch.regions`. The buffers of a total are the same for every batch.
   void add_regions(Batch& batch);
   /// The part of each buffer for the call's next item.
-  void claim(const Batch& batch, const Dimensions& shape, std::vector<Part>& parts);
+  void claim(const Batch& batch, const Dimensions& item, std::vector<Part>& parts);
   /// For a stage that runs once: each buffer, whole.
   void whole(const Batch& batch, std::vector<Part>& parts) const;
 

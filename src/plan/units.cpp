@@ -90,7 +90,7 @@ void choose_vector(const Stage& stage, std::span<const Layout> items, int widest
   if (!choose_access(stage, items, walk)) return;
   int bytes = 1;
   for (size_t k = 0; k < walk.access.size(); ++k) {
-    const Field field = stage.fields[k];
+    const Field& field = stage.fields[k];
     const bool streams = walk.access[k] == Access::Vector && field.source == Field::Source::Slot;
     if (streams) bytes = std::max(bytes, stage.program.operands[k].bytes());
   }

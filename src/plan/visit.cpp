@@ -44,36 +44,55 @@ Dimensions memory_index(const Dimensions& shape, const View& leader, int64_t& st
   return strides;
 }
 
+/// Makes `strides` those of a window's elements, and gives the offset of its first.
+int64_t enter(const Window& window, Dimensions& strides) {
+  int64_t& last = strides[strides.rank() - 1];
+  return window.start * std::exchange(last, last * window.step);
+}
+
+Layout lay_out_flat(const Arguments& arguments, std::span<const Field> operands, size_t position,
+                    const Dimensions& shape, const View& leader) {
+  thread_local std::vector<View> views;
+  views.clear();
+  for (const Field& field : operands) views.push_back(arguments.entry(field.index, position).view);
+  const auto is_whole = [](const Field& field) { return field.window.is_all(); };
+  if (std::ranges::all_of(operands, is_whole)) return lay_out(shape, views, leader);
+
+  std::vector<Dimensions> strides(views.size(), Dimensions(shape.rank(), 0));
+  std::vector<int64_t> starts;
+  for (size_t k = 0; k < views.size(); ++k) {
+    for (int d = 0; d < shape.rank(); ++d) strides[k][d] = stride_along(views[k], shape.rank(), d);
+    starts.push_back(enter(operands[k].window, strides[k]));
+    views[k].shape = shape.span().data();
+    views[k].strides = strides[k].span().data();
+    views[k].rank = static_cast<int16_t>(shape.rank());
+  }
+  Layout layout = lay_out(shape, views, leader);
+  layout.starts.resize(starts.size());
+  for (size_t k = 0; k < starts.size(); ++k) layout.starts[k] += starts[k];
+  return layout;
+}
+
 class GroupedOperands {
  public:
-  GroupedOperands(const Arguments& arguments, const Schedule& schedule, const Item& item)
-      : arguments_(arguments), schedule_(schedule), item_(item), rank_(item.shape.rank()) {}
+  /// `shape` is the item's, with the stage's width.
+  GroupedOperands(const Arguments& arguments, const Schedule& schedule, const Item& item,
+                  const Dimensions& shape)
+      : arguments_(arguments),
+        schedule_(schedule),
+        item_(item),
+        shape_(shape),
+        rank_(shape.rank()) {}
 
   /// Along the item's axes.
-  Dimensions strides(Field field, int64_t& start) const {
-    Dimensions strides(rank_, 0);
-    switch (field.source) {
-      case Source::Slot: {
-        const View view = arguments_.entry(field.index, item_.position).view;
-        for (int d = 0; d < rank_; ++d) strides[d] = stride_along(view, rank_, d);
-        return strides;
-      }
-      case Source::Buffer: {
-        const Buffer& buffer = schedule_.buffers[field.index];
-        if (buffer.holds != Buffer::Holds::Bands) return buffer_strides(buffer, item_.shape);
-        // A task finds its row of these by itself.
-        if (rank_ > 0) strides[rank_ - 1] = 1;
-        return strides;
-      }
-      case Source::AxisIndex: strides[rank_ - 1 - field.index] = 1; return strides;
-      case Source::LinearIndex: return row_major(item_.shape);
-      default: return memory_index(item_.shape, item_.leader(arguments_, schedule_), start);
-    }
+  Dimensions strides(const Field& field, int64_t& start) const {
+    Dimensions strides = of_whole_rows(field, start);
+    if (!field.window.is_all()) start += enter(field.window, strides);
+    return strides;
   }
 
   /// Along the axes of a fold: the columns' `grid`, and then their terms.
-  Dimensions strides_in_fold(Field field, const Dimensions& grid) const {
-    int64_t start = 0;
+  Dimensions strides_in_fold(const Field& field, const Dimensions& grid, int64_t& start) const {
     const bool is_buffer = field.source == Source::Buffer;
     const bool has_terms =
         is_buffer && schedule_.buffers[field.index].holds != Buffer::Holds::Values;
@@ -83,9 +102,32 @@ class GroupedOperands {
   }
 
  private:
+  Dimensions of_whole_rows(const Field& field, int64_t& start) const {
+    const Dimensions shape = with_width(shape_, field.window.whole);
+    Dimensions strides(rank_, 0);
+    switch (field.source) {
+      case Source::Slot: {
+        const View view = arguments_.entry(field.index, item_.position).view;
+        for (int d = 0; d < rank_; ++d) strides[d] = stride_along(view, rank_, d);
+        return strides;
+      }
+      case Source::Buffer: {
+        const Buffer& buffer = schedule_.buffers[field.index];
+        if (buffer.holds != Buffer::Holds::Bands) return buffer_strides(buffer, shape);
+        // A task finds its row of these by itself.
+        if (rank_ > 0) strides[rank_ - 1] = 1;
+        return strides;
+      }
+      case Source::AxisIndex: strides[rank_ - 1 - field.index] = 1; return strides;
+      case Source::LinearIndex: return row_major(shape);
+      default: return memory_index(shape, item_.leader(arguments_, schedule_), start);
+    }
+  }
+
   const Arguments& arguments_;
   const Schedule& schedule_;
   const Item& item_;
+  const Dimensions& shape_;
   int rank_;
 };
 
@@ -98,24 +140,21 @@ Visit::Visit(const Arguments& arguments, const Batch& batch, const Stage& stage,
   const Kind kind = stage.program.kind;
   const std::span operands(stage.fields.data(), stage.program.operands.size());
   if (kind == Kind::Fold) layout.count = parts[stage.folds].terms;
+  const Dimensions walked = with_width(item.shape, stage.width);
   if (kind == Kind::Flat) {
-    thread_local std::vector<View> views;
-    views.clear();
-    for (const Field field : operands)
-      views.push_back(arguments.entry(field.index, item.position).view);
-    layout = lay_out(item.shape, views, item.leader(arguments, schedule));
+    layout =
+        lay_out_flat(arguments, operands, item.position, walked, item.leader(arguments, schedule));
     is_empty = layout.count == 0;
   }
   if (kind != Kind::Grouped) return;
 
-  const GroupedOperands tensors(arguments, schedule, item);
+  const GroupedOperands tensors(arguments, schedule, item, walked);
   const bool is_fold = stage.folds >= 0;
-  Dimensions shape =
-      is_fold ? grid_of(item.shape, schedule.buffers[stage.folds].to.extents) : item.shape;
+  Dimensions shape = is_fold ? grid_of(walked, schedule.buffers[stage.folds].to.extents) : walked;
   std::vector<Dimensions> strides;
   std::vector<int64_t> starts(operands.size());
   for (size_t k = 0; k < operands.size(); ++k) {
-    strides.push_back(is_fold ? tensors.strides_in_fold(operands[k], shape)
+    strides.push_back(is_fold ? tensors.strides_in_fold(operands[k], shape, starts[k])
                               : tensors.strides(operands[k], starts[k]));
   }
   if (is_fold) shape.push_back(parts[stage.folds].terms);

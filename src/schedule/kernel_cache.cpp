@@ -40,7 +40,8 @@ std::vector<Output> add_formula(Kernel::Cache& kernel, int first_scalar, bool wi
   const Recording& recording = recorded(kernel, trace.signature, first_scalar, trace.label);
   std::vector<Output> outputs;
   for (const Value& value : recording.replay(first_scalar, with_effects)) {
-    outputs.push_back({value, domain_of(trace.graph[value.node()])});
+    const Node& node = trace.graph[value.node()];
+    outputs.push_back({value, {domain_of(node), trace.width_of(node)}});
   }
   return outputs;
 }

@@ -10,6 +10,7 @@
 
 #include "core/lock.h"
 #include "lanewise/kernel.h"
+#include "plan/fit.h"
 #include "schedule/schedule.h"
 #include "trace/recording.h"
 
@@ -25,8 +26,7 @@ inline int first_result_slot(const Definition& kernel) { return skip_slot(kernel
 struct Output {
   /// Absent for a gradient that this item does not have.
   Value value;
-  /// What it has one element for.
-  Scope domain;
+  Domain domain;
   /// For a gradient: the slot whose shape and layout it has.
   int like = -1;
 };
@@ -61,6 +61,8 @@ struct Kernel::Cache {
   /// For a derived kernel: see needs_of. By the schedule of the forward pass, and whether it has
   /// lists.
   std::map<std::pair<const Schedule*, bool>, Needs> needs;
+  /// For a layer: what its tensors' shapes must be, beside the first one's. Empty otherwise.
+  std::vector<Fit> fits;
   /// The kernel for each pattern of quantized operands.
   std::map<std::string, Kernel> variants;
 

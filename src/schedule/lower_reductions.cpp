@@ -3,6 +3,7 @@
 #include "ir/convert.h"
 #include "ir/program.h"
 #include "ir/traced.h"
+#include "trace/reductions.h"
 
 namespace lanewise {
 namespace {
@@ -22,8 +23,8 @@ Id is_first_of(Graph& graph, Extents block) {
 Id in_steps(Graph& graph, const Node& node, Id x, Scope from) {
   const DType type = graph[x].type;
   const auto step = [&](Id terms, Scope each, Scope to, uint64_t number = 0) {
-    return graph.add(
-        {node.op, type, {terms, graph.leaf(Op::Each, DType::Bool, 0, each), kNone}, number, to});
+    const Id domain = each_of(graph, {each, graph[node.in[1]].width});
+    return graph.add({node.op, type, {terms, domain, kNone}, number, to});
   };
   const Scope to = node.scope;
   const Scope elements = Scope::element();
@@ -69,6 +70,11 @@ Id lowered(Graph& graph, const Node& node) {
   if (node.op == Op::Largest && is_float(node.type)) {
     return (node.type == DType::Float64 ? largest_float<uint64_t>
                                         : largest_float<uint32_t>)(graph, node, from);
+  }
+  // `sum(1, axis=-1)` is how a kernel asks for the width.
+  if (node.op == Op::Sum && node.type == DType::Int64 && graph.is_constant(node.in[0], 1) &&
+      from == Scope::element() && node.scope == Scope::group(Extents::row())) {
+    return row_length(graph, {from, graph[node.in[1]].width});
   }
   const Id reduced = in_steps(graph, node, node.in[0], from);
   // Whether a tree was padded with zeros would show in the sign of a zero, which this takes away.

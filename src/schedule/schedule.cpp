@@ -14,6 +14,7 @@
 
 #include "ir/lower.h"
 #include "schedule/kernel_cache.h"
+#include "schedule/lower_parts.h"
 #include "schedule/lower_reductions.h"
 #include "schedule/stage_builder.h"
 #include "trace/reductions.h"
@@ -38,8 +39,9 @@ std::vector<Result> store_results(Trace& trace, std::span<const Output> outputs,
       fail<ValueError>("a call that may be skipped needs out=, since new tensors would stay unset");
     }
     const Promoted fresh = common_type({DType::Bool, Value::Strength::Tensor}, value);
-    Result& result = results.emplace_back(
-        Result{domain, is_new ? fresh.dtype : trace.types[slot].dtype, like, value.present()});
+    Result& result =
+        results.emplace_back(Result{domain.scope, is_new ? fresh.dtype : trace.types[slot].dtype,
+                                    like, value.present(), -1, domain.width});
     if (!value.present()) continue;
 
     // In x + y both gradients are one tensor, as they are in PyTorch.
@@ -48,7 +50,8 @@ std::vector<Result> store_results(Trace& trace, std::span<const Output> outputs,
              !trace.types[each.like].lacks_axes;
     };
     for (int k = slot - first_result - 1; is_new && is_full_gradient(result) && k >= 0; --k) {
-      const bool is_alike = is_full_gradient(results[k]) && results[k].dtype == result.dtype;
+      const bool is_alike = is_full_gradient(results[k]) && results[k].dtype == result.dtype &&
+                            results[k].width == result.width;
       if (is_alike && outputs[k].value.node() == value.node()) result.same_as = k;
     }
     if (result.same_as < 0) trace.store(slot, value, result.dtype);
@@ -78,6 +81,16 @@ Scope domain_of_assignment(const Trace& trace, const Effect& effect) {
   const Scope row = Scope::group(Extents::row());
   const bool is_by_row = (trace.types[effect.slot].repeats & 1) != 0 && value.scope.contains(row);
   return is_by_row ? row : Scope::element();
+}
+
+/// The width of the rows that an effect on a parameter is computed for.
+int64_t width_of_assignment(const Trace& trace, const Effect& effect) {
+  if (effect.is_flag) return trace.width_of(trace.graph[effect.condition]);
+  const int64_t own = trace.width_of(effect.slot);
+  const int64_t given = trace.graph[effect.value].width;
+  if (given == own || given == kAnyWidth || given == 1) return own;
+  fail<ValueError>(trace.label(effect.slot), " is ", own, " wide, but its new value is ", given,
+                   " wide");
 }
 
 /// Whether a sink's stage reads the items' tensors, rather than scalars or terms.
@@ -141,7 +154,7 @@ class Scheduler {
   struct Built {
     Stage stage;
     std::vector<Sink> sinks;
-    std::vector<int> reads;
+    std::vector<Field> reads;
   };
 
   /// Tensors are written in the last round that reads any, so that they can be written in place.
@@ -219,14 +232,15 @@ class Scheduler {
   /// A stage that writes scalars or columns. It folds terms if its sinks need any.
   void build_fold(std::vector<Sink> sinks) {
     const Sink first = sinks[0];
-    std::erase_if(sinks, [&](const Sink& sink) { return sink.domain != first.domain; });
+    const auto domain_of = [](const Sink& sink) { return Domain(sink.domain, sink.window.count); };
+    std::erase_if(sinks, [&](const Sink& sink) { return domain_of(sink) != domain_of(first); });
     const bool only_fetches = handover_.variant == Variant::Lockstep && first.is_effect() &&
                               first.domain == Scope::call();
     const auto is_own = [&](Scope scope) { return scope == first.domain && !only_fetches; };
     const Id folded =
         last_reduction(first.kind == Sink::Kind::Reduced ? std::span(&first, 1) : sinks, is_own);
 
-    Stage stage{.round = first.round, .is_once = is_once(first)};
+    Stage stage{.round = first.round, .is_once = is_once(first), .width = domain_of(first).width};
     stage.program.kind = folded == kNone            ? Kind::Scalars
                          : first.domain.is_scalar() ? Kind::Fold
                                                     : Kind::Grouped;
@@ -249,7 +263,10 @@ class Scheduler {
       return is_banded(sink) || sink.domain != Scope::element() ||
              std::ranges::any_of(roots_of(sink), [&](Id id) { return graph_[id].is_grouped; });
     };
-    Stage stage{.round = sinks[0].round};
+    Stage stage{.round = sinks[0].round, .width = width_for(sinks)};
+    std::erase_if(sinks, [&](const Sink& sink) {
+      return sink.window.count != kAnyWidth && sink.window.count != stage.width;
+    });
     const bool is_grouped = std::ranges::any_of(sinks, needs_groups);
     stage.program.kind = is_grouped ? Kind::Grouped : Kind::Flat;
     if (is_grouped) {
@@ -275,6 +292,15 @@ class Scheduler {
     return sink.kind == Sink::Kind::Terms && handover_.terms_of(sink.node).holds == holds;
   }
 
+  /// The values of rows can be written from rows of any width, and best from their own.
+  int64_t width_for(std::span<const Sink> sinks) const {
+    for (const Sink& sink : sinks) {
+      if (sink.window.count != kAnyWidth) return sink.window.count;
+    }
+    const Id last = last_reduction(sinks, [](Scope scope) { return scope.is_local(); });
+    return last == kNone ? kAnyWidth : graph_[graph_[last].in[1]].width;
+  }
+
   /// The group that a sink writes, or else the last that is reduced on the way to one.
   Extents unit_for(std::span<const Sink> sinks) const {
     const auto fixed = std::ranges::find_if(sinks, is_unit, &Sink::domain);
@@ -289,28 +315,41 @@ class Scheduler {
 
   bool is_read_from(size_t first_stage, int slot) const {
     return std::ranges::any_of(std::span(built_).subspan(first_stage), [&](const Built& later) {
-      return std::ranges::count(later.reads, slot) > 0;
+      return std::ranges::count(later.reads, slot, &Field::index) > 0;
     });
+  }
+
+  /// The slots that may be read where a sink of stage `k` has written, if they are the same tensor.
+  std::vector<int> read_after(size_t k, const Sink& sink) const {
+    std::vector<int> slots;
+    for (size_t later = k; later < built_.size(); ++later) {
+      for (const auto& [source, slot, window] : built_[later].reads) {
+        if (handover_.trace.is_scalar(slot)) continue;
+        // A thread reads an element before it writes it, but may write another thread's.
+        const bool has_windows = window.whole != kAnyWidth && sink.window.whole != kAnyWidth;
+        const bool meets = !has_windows || (window.whole == sink.window.whole &&
+                                            window.overlap(sink.window).count != 0);
+        if (meets && (later > k || (has_windows && window != sink.window))) slots.push_back(slot);
+      }
+    }
+    return slots;
   }
 
   void note_uses(size_t k, std::vector<Use>& uses) const {
     const Trace& trace = handover_.trace;
-    const bool has_later_reader =
-        std::ranges::any_of(std::span(built_).subspan(k + 1), [](const Built& later) {
-          return later.stage.program.kind != Kind::Scalars && later.stage.folds < 0;
-        });
-    for (const int slot : built_[k].reads) uses[slot].is_read = true;
+    for (const Field& read : built_[k].reads) uses[read.index].is_read = true;
     for (const Sink& sink : built_[k].sinks) {
       if (!sink.is_effect()) continue;
       Use& use = uses[sink.slot];
       if (sink.kind == Sink::Kind::Flag && !sink.domain.is_scalar()) {
         use.is_raised = true;
       } else if (!sink.domain.is_scalar()) {
-        use.is_written_early = has_later_reader;
-        if (!is_read_from(k + 1, sink.slot)) continue;
-        fail<ValueError>(trace.label(sink.slot),
-                         " would be written before groups of another shape ",
-                         "have read it; return its new value instead");
+        const std::vector<int> endangered = read_after(k, sink);
+        use.is_written_early |= !endangered.empty();
+        if (std::ranges::count(endangered, sink.slot) == 0) continue;
+        fail<ValueError>(trace.label(sink.slot), " would be written before ",
+                         trace.has_parts() ? "other parts" : "groups of another shape",
+                         " have read it; return its new value instead");
       } else if (is_once(sink)) {
         use.is_written_once = true;
       } else {
@@ -348,15 +387,18 @@ class Scheduler {
 /// The arithmetic from the totals to the effects that are written once.
 std::string ending_of(const Graph& graph, const std::vector<Sink>& effects) {
   std::vector<Id> roots;
+  std::string windows;
   for (const Sink& sink : effects) {
-    if (!sink.domain.per_item) roots.insert(roots.end(), {sink.node, sink.condition});
+    if (sink.domain.per_item) continue;
+    roots.insert(roots.end(), {sink.node, sink.condition});
+    windows += text(sink.window.start, " ", sink.window.step, " ", sink.window.count, "\n");
   }
   Graph ending;
   const auto is_total = [&](Id id) { return is_reduction(graph[id].op); };
   const auto copy = [&](Id id, const Node& node) {
     return is_total(id) ? ending.leaf(Op::Load, node.type, node.imm) : ending.add(node);
   };
-  return describe(ending, rewrite(graph, roots, copy, is_total));
+  return windows + describe(ending, rewrite(graph, roots, copy, is_total));
 }
 
 }  // namespace
@@ -367,14 +409,17 @@ Schedule make_schedule(std::span<const Output> outputs, int first_result, Varian
   schedule.results = store_results(trace, outputs, first_result);
   schedule.uses.resize(first_result + outputs.size());
   for (const auto& [slot, block] : trace.blocks) schedule.uses[slot].block = block;
+  for (int slot = 0; slot < first_result; ++slot) schedule.uses[slot].width = trace.width_of(slot);
 
   std::vector<Sink> effects;
   for (const Effect& effect : trace.effects) {
     const int slot = effect.slot;
     const Scope domain = slot >= first_result ? schedule.results[slot - first_result].domain
                                               : domain_of_assignment(trace, effect);
-    effects.push_back(
-        {effect.is_flag ? Sink::Kind::Flag : Sink::Kind::Value, kNone, domain, 0, slot});
+    const int64_t width = slot >= first_result ? schedule.results[slot - first_result].width
+                                               : width_of_assignment(trace, effect);
+    effects.push_back({effect.is_flag ? Sink::Kind::Flag : Sink::Kind::Value, kNone, domain, 0,
+                       slot, kNone, Window::all(Domain(domain, width).width)});
     schedule.uses[slot].is_written = true;
     if (effect.is_flag || domain.is_scalar()) continue;
     if (domain != Scope::element()) {
@@ -383,6 +428,7 @@ Schedule make_schedule(std::span<const Output> outputs, int first_result, Varian
       schedule.leader = slot;
     }
   }
+  if (trace.has_parts()) lower_parts(trace, effects);
   lower_reductions(trace, variant == Variant::Lockstep);
   for (size_t k = 0; k < effects.size(); ++k) {
     effects[k].node = trace.effects[k].value;

@@ -34,6 +34,8 @@ struct Buffer {
   /// the round in which its terms are made.
   int total = -1;
   int round = 0;
+  /// Of the rows that its terms come from.
+  int64_t width = kAnyWidth;
 
   auto operator<=>(const Buffer&) const = default;
 };
@@ -53,6 +55,8 @@ struct Field {
   Source source;
   /// The slot, the buffer or the axis.
   int index = 0;
+  /// For an operand of a kernel with parts: where the stage's rows lie in its own.
+  Window window{};
 
   bool operator==(const Field&) const = default;
 };
@@ -73,6 +77,8 @@ struct Stage {
   bool is_once = false;
   /// The buffer whose terms are its elements, or -1.
   int folds = -1;
+  /// The length of the rows that it walks.
+  int64_t width = kAnyWidth;
   /// If grouped: the group that a unit must hold, or none if it has only short runs; and the
   /// leading axes down which it sums columns.
   Extents unit{};
@@ -92,6 +98,8 @@ struct Result {
   int like = -1;
   bool is_present = true;
   int same_as = -1;
+  /// Of the rows that its elements, or its groups, make up.
+  int64_t width = kAnyWidth;
 };
 
 /// What a schedule does with a slot.
@@ -107,8 +115,9 @@ struct Use {
   bool is_raised = false;
   /// A scalar that takes a total.
   bool is_written_once = false;
-  /// A tensor with one element for each of these groups.
+  /// A tensor with one element for each of these groups, in rows of this width.
   Extents block{};
+  int64_t width = kAnyWidth;
 };
 
 /// The schedules of one call must agree on its reductions over the whole list.

@@ -33,6 +33,7 @@ Buffer Handover::terms_of(Id reduction) const {
                      : node.scope.is_scalar() ? Buffer::Holds::Chunks
                                               : Buffer::Holds::Bands;
   Buffer buffer{holds, node.type, node.op, from, node.scope};
+  buffer.width = trace.graph[node.in[1]].width;
   if (!node.scope.per_item) {
     buffer.total = static_cast<int>(node.imm);
     buffer.round = round_of_terms(reduction);
@@ -54,7 +55,11 @@ int Handover::carried_buffer() { return buffer_for(Sink::Kind::Value, kNone); }
 int Handover::request(Sink::Kind kind, Id reduction) {
   const Buffer terms = terms_of(reduction);
   const Scope domain = kind == Sink::Kind::Terms ? terms.from : terms.to;
-  find_or_add(pending, {kind, reduction, domain, round_of_terms(reduction)});
+  find_or_add(pending, {.kind = kind,
+                        .node = reduction,
+                        .domain = domain,
+                        .round = round_of_terms(reduction),
+                        .window = Window::all(terms.width)});
   return buffer_for(kind, reduction);
 }
 
@@ -74,14 +79,15 @@ StageBuilder::StageBuilder(Handover& handover, Stage stage, Id folded)
 bool StageBuilder::computes(Id reduction) const {
   const Scope scope = traced_[reduction].scope;
   if (folded_ == kNone) {
-    return kind() == Kind::Grouped && scope.is_local() && holds(stage_.unit, scope.extents);
+    return kind() == Kind::Grouped && scope.is_local() && holds(stage_.unit, scope.extents) &&
+           traced_[traced_[reduction].in[1]].width == stage_.width;
   }
   // Reductions fold side by side if they have as many terms. Other signatures add theirs to a
   // total, so that is sure only where all have the same schedule.
   if (handover_.variant == Variant::Lockstep && scope == Scope::call()) return reduction == folded_;
   const Buffer own = handover_.terms_of(folded_);
   const Buffer other = handover_.terms_of(reduction);
-  return own.from == other.from && own.to == other.to;
+  return own.from == other.from && own.to == other.to && own.width == other.width;
 }
 
 Id StageBuilder::field(Field source) {
@@ -139,7 +145,7 @@ void StageBuilder::add(const Sink& sink) {
                                    : store(buffer, value, sink.domain);
   }
   if (!sink.domain.is_scalar() && sink.kind == Sink::Kind::Value) {
-    return store({Source::Slot, sink.slot}, value, sink.domain);
+    return store({Source::Slot, sink.slot, sink.window}, value, sink.domain);
   }
   const Trace& trace = handover_.trace;
   const bool per_item =
@@ -187,8 +193,8 @@ Id StageBuilder::carried_address(int index) {
   return graph_.add(Op::Add, DType::UInt64, first, word(index * sizeof(uint64_t)));
 }
 
-Id StageBuilder::index_from(Source source, int axis) {
-  return graph_.leaf(Op::Offset, DType::UInt64, operand({source, axis}, 0, Scope::element()));
+Id StageBuilder::index_from(Field source) {
+  return graph_.leaf(Op::Offset, DType::UInt64, operand(source, 0, Scope::element()));
 }
 
 Id StageBuilder::reduction(Id id, const Node& node) {
@@ -206,27 +212,30 @@ Id StageBuilder::reduction(Id id, const Node& node) {
 }
 
 Id StageBuilder::leaf(const Node& node) {
+  if (node.op == Op::Constant) return graph_.add(node);
   const auto imm = static_cast<int>(node.imm);
+  const Window window = handover_.trace.windows[node.imm >> kWindowShift];
   switch (node.op) {
     case Op::Position: return from_word(graph_, field({Source::Position}), node.type);
     case Op::Size: return from_word(graph_, field({Source::Size, imm}), node.type);
     case Op::Index:
-      return from_word(graph_,
-                       node.imm == kLinear ? index_from(Source::LinearIndex)
-                                           : index_from(Source::AxisIndex, imm),
-                       node.type);
+      return from_word(
+          graph_,
+          index_from({imm == kLinear ? Source::LinearIndex : Source::AxisIndex, imm, window}),
+          node.type);
     case Op::IndexLow:
     case Op::IndexHigh: {
       const bool is_high = node.op == Op::IndexHigh;
       if (kind() == Kind::Flat)
         return graph_.leaf(node.op, node.type, 0, is_high ? kChunkScope : Scope());
-      const Id half = graph_.add(Op::Shr, DType::UInt64, index_from(Source::MemoryIndex),
-                                 word(is_high ? 32 : 0));
+      const Id half =
+          graph_.add(Op::Shr, DType::UInt64, index_from({Source::MemoryIndex, 0, window}),
+                     word(is_high ? 32 : 0));
       return from_word(graph_, half, node.type);
     }
     case Op::Argument:
-      find_or_add(reads, imm);
-      if (!node.scope.is_scalar()) return load({Source::Slot, imm}, node.type, node.scope);
+      find_or_add(reads, {Source::Slot, imm, window});
+      if (!node.scope.is_scalar()) return load({Source::Slot, imm, window}, node.type, node.scope);
       return graph_.add(Op::Read, node.type, address_of(imm, node.scope.per_item));
     default: return graph_.add(node);
   }

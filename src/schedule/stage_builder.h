@@ -35,6 +35,8 @@ struct Sink {
   /// Of an effect.
   int slot = -1;
   Id condition = kNone;
+  /// The part of the slot that it writes. Its count is the width of the stage that can take it.
+  Window window{};
 
   bool is_effect() const { return kind <= Kind::Flag; }
   bool operator==(const Sink&) const = default;
@@ -94,7 +96,7 @@ class StageBuilder {
   std::optional<Stage> finish();
 
   /// The slots that it reads.
-  std::vector<int> reads;
+  std::vector<Field> reads;
 
  private:
   using Source = Field::Source;
@@ -114,7 +116,7 @@ class StageBuilder {
 
   Id from_host(Id id);
   Id carried_address(int index);
-  Id index_from(Source source, int axis = 0);
+  Id index_from(Field source);
   Id reduction(Id id, const Node& node);
   Id leaf(const Node& node);
   bool is_on_host(Id id) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "trace/parts.h"
 #include "trace/reductions.h"
 
 namespace lanewise {
@@ -65,6 +66,16 @@ Recording::Recording(const Definition& kernel, const Signature& key, const Trace
   static_cast<Transcript&>(*this) = std::move(static_cast<Transcript&>(trace));
 }
 
+std::vector<Id> Recording::measured() const {
+  std::vector<Id> nodes;
+  for (const Partition& partition : partitions) {
+    for (const Partition::Share& share : partition.shares) {
+      if (share.like != kNone) nodes.push_back(share.like);
+    }
+  }
+  return nodes;
+}
+
 std::vector<Value> Recording::replay(int first_scalar, bool with_effects) const {
   Trace& trace = Trace::current();
   trace.blocks.insert(blocks.begin(), blocks.end());
@@ -79,10 +90,13 @@ std::vector<Value> Recording::replay(int first_scalar, bool with_effects) const 
     }
     if (skip != kNone) roots.push_back(skip);
   }
+  std::ranges::copy(measured(), std::back_inserter(roots));
   keep_totals_if_items_use_any(graph, roots);
   std::vector<Id> copies(graph.size(), kNone);
   rewrite(graph, roots, [&](Id id, Node node) {
+    if (is_part(node.op)) return copies[id] = resolve_part(node, partitions, copies);
     refuse_use_of_columns(trace.graph, node);
+    check_widths(node);
     if (node.op == Op::Index && node.imm != kLinear) {
       node.imm = resolve_axis(static_cast<int32_t>(node.imm >> 32));
     }

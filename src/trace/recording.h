@@ -29,6 +29,9 @@ struct Recording : Transcript {
   /// has more tensors.
   std::vector<Value> replay(int first_scalar, bool with_effects) const;
 
+  /// The nodes whose widths a part has.
+  std::vector<Id> measured() const;
+
   struct Result {
     Id node;
     Promoted type;

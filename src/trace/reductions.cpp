@@ -114,6 +114,26 @@ Scope scope_of(const Span& over, Scope from) {
   return Scope::group(from.extents.with_whole(axes));
 }
 
+/// How many terms a reduction takes, as a float of `type`.
+Id count_terms(Domain from, Scope to, DType type) {
+  Graph& graph = current_graph();
+  const bool takes_whole_axes = from.scope == Scope::element() && to.level == Level::Group &&
+                                to.extents == Extents().with_whole(to.extents.leading_axes() |
+                                                                   (to.extents.width != 0 ? 1 : 0));
+  if (!takes_whole_axes) {
+    const Id one =
+        convert(graph, graph.constant(DType::Int64, 1), to.is_local() ? type : DType::Int64);
+    return convert(graph, reduce(Op::Sum, one, from, to), type);
+  }
+  Id count = graph.constant(DType::Int64, 1);
+  for (int axis = 0; axis < kMaxRank; ++axis) {
+    if (to.extents.along(axis) == 0) continue;
+    const Id size = axis == 0 ? row_length(graph, from) : graph.leaf(Op::Size, DType::Int64, axis);
+    count = graph.add(Op::Mul, DType::Int64, count, size);
+  }
+  return convert(graph, count, type);
+}
+
 }  // namespace
 
 Group Group::axes(std::span<const int> axes) {
@@ -174,29 +194,16 @@ int resolve_axis(int64_t axis) {
   return static_cast<int>(axis < 0 ? -axis - 1 : rank - 1 - axis);
 }
 
-Id reduce(Op op, Id x, Scope from, Scope to) {
-  Trace& trace = Trace::current();
-  const Id each = trace.graph.leaf(Op::Each, DType::Bool, 0, from);
-  const uint64_t number = to.per_item ? 0 : trace.totals++;
-  return trace.graph.add({op, trace.graph[x].type, {x, each, kNone}, number, to});
+Id row_length(Graph& graph, Domain elements) {
+  return elements.width == kAnyWidth ? graph.leaf(Op::Size, DType::Int64, 0)
+                                     : graph.constant(DType::Int64, elements.width);
 }
 
-Id count_terms(Scope from, Scope to, DType type) {
-  Graph& graph = current_graph();
-  const bool takes_whole_axes = from == Scope::element() && to.level == Level::Group &&
-                                to.extents == Extents().with_whole(to.extents.leading_axes() |
-                                                                   (to.extents.width != 0 ? 1 : 0));
-  if (!takes_whole_axes) {
-    const Id one =
-        convert(graph, graph.constant(DType::Int64, 1), to.is_local() ? type : DType::Int64);
-    return convert(graph, reduce(Op::Sum, one, from, to), type);
-  }
-  Id count = graph.constant(DType::Int64, 1);
-  for (int axis = 0; axis < kMaxRank; ++axis) {
-    if (to.extents.along(axis) == 0) continue;
-    count = graph.add(Op::Mul, DType::Int64, count, graph.leaf(Op::Size, DType::Int64, axis));
-  }
-  return convert(graph, count, type);
+Id reduce(Op op, Id x, Domain from, Scope to) {
+  Trace& trace = Trace::current();
+  const Id each = each_of(trace.graph, from);
+  const uint64_t number = to.per_item ? 0 : trace.totals++;
+  return trace.graph.add({op, trace.graph[x].type, {x, each, kNone}, number, to});
 }
 
 Id resolve(const Request& request, Id x) {
@@ -215,10 +222,11 @@ Id resolve(const Request& request, Id x) {
         "a reduction's value can be reduced again only over groups that hold its own: ",
         "runs in a row, rows in a tensor, or tensors in a list");
   }
-  const Id reduced = reduce(request.kind == Kind::Largest ? Op::Largest : Op::Sum, x, from, to);
+  const Domain terms{from, Trace::current().width_of(graph[x])};
+  const Id reduced = reduce(request.kind == Kind::Largest ? Op::Largest : Op::Sum, x, terms, to);
   if (request.kind != Kind::Mean) return reduced;
   const DType type = graph[x].type;
-  return graph.add(Op::Div, type, reduced, count_terms(from, to, type));
+  return graph.add(Op::Div, type, reduced, count_terms(terms, to, type));
 }
 
 }  // namespace lanewise

@@ -7,10 +7,10 @@ namespace lanewise {
 
 /// Adds a Sum or a Largest that takes `x` once for each part of `from`, and gives a value for each
 /// part of `to`.
-Id reduce(Op op, Id x, Scope from, Scope to);
+Id reduce(Op op, Id x, Domain from, Scope to);
 
-/// How many terms such a reduction takes, as a float of `type`.
-Id count_terms(Scope from, Scope to, DType type);
+/// The number of elements in a row, as an int64.
+Id row_length(Graph& graph, Domain elements);
 
 /// Adds what a request means for the signature of the current trace.
 Id resolve(const Request& request, Id x);

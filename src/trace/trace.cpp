@@ -58,7 +58,23 @@ Id Trace::stored(int slot, Extents block) {
                       : type.form >= Form::ZeroDim ? Scope::group(block)
                       : type.per_item              ? Scope::item()
                                                    : Scope::call();
-  return graph.leaf(Op::Argument, memory_type(type.dtype), slot, scope);
+  return graph.add({.op = Op::Argument,
+                    .type = memory_type(type.dtype),
+                    .imm = static_cast<uint64_t>(slot),
+                    .scope = scope,
+                    .width = Domain(scope, width_of(slot)).width});
+}
+
+int64_t Trace::width_of(int slot) const {
+  if (!blocks.contains(slot)) return types[slot].width;
+  const auto own = widths_of_blocks.find(slot);
+  return own == widths_of_blocks.end() ? signature.width : own->second;
+}
+
+uint64_t Trace::number_of(const Window& window) {
+  const uint64_t number = std::ranges::find(windows, window) - windows.begin();
+  if (number == windows.size()) windows.push_back(window);
+  return number;
 }
 
 Value Trace::argument(int slot, Extents block) {

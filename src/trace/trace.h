@@ -39,6 +39,8 @@ struct ArgumentType {
   uint32_t repeats = 0;
   /// For gradients: whether it has fewer dimensions than the item.
   bool lacks_axes = false;
+  /// For a kernel with parts: the tensor's last size.
+  int64_t width = kAnyWidth;
 
   auto operator<=>(const ArgumentType&) const = default;
 };
@@ -52,6 +54,8 @@ struct Signature {
   int rank = 0;
   /// For gradients: whether the call has lists.
   bool is_list = false;
+  /// For a kernel with parts: that of the widest input. A value has it if it has none of its own.
+  int64_t width = kAnyWidth;
 
   auto operator<=>(const Signature&) const = default;
 };
@@ -80,6 +84,18 @@ struct Request {
   std::variant<Over, Group> over;
 };
 
+/// The parts of a split or a concat, before the shapes say where they lie.
+struct Partition {
+  /// A given width, or that of a node. With neither it has an equal share of what is left.
+  struct Share {
+    int64_t width = kAnyWidth;
+    Id like = kNone;
+  };
+
+  std::vector<Share> shares;
+  bool interleaved;
+};
+
 /// What a body leaves behind. A Trace fills it in, and a Recording keeps it.
 struct Transcript {
   Graph graph;
@@ -90,6 +106,7 @@ struct Transcript {
   /// By slot, the parameters that have one element for each block.
   std::map<int, Extents> blocks;
   std::vector<Request> requests;
+  std::vector<Partition> partitions;
   /// The most dimensions that the body's axes can tell apart. Zero if it names none.
   int rank_needed = 0;
   /// Whether the body has blocks of more than one row.
@@ -124,6 +141,16 @@ class Trace : public Transcript {
   /// Holds unless `skip_if` has been met.
   Id running();
 
+  bool has_parts() const { return signature.width != kAnyWidth; }
+  /// The width of a value that is a result, or is reduced.
+  int64_t width_of(const Node& node) const {
+    return node.width == kAnyWidth ? signature.width : node.width;
+  }
+  /// The width of the rows that a tensor's elements, or its blocks, make up.
+  int64_t width_of(int slot) const;
+  /// Its place in `windows`, to which it is added if it is new.
+  uint64_t number_of(const Window& window);
+
   const std::string kernel;
   const Signature& signature;
   const std::span<const ArgumentType> types;
@@ -131,6 +158,10 @@ class Trace : public Transcript {
   const uint32_t serial;
   /// The reductions over the whole list so far.
   uint64_t totals = 0;
+  /// The first stands for none.
+  std::vector<Window> windows{Window()};
+  /// By slot, for the incoming gradients of blocks: the width of the rows that those were cut from.
+  std::map<int, int64_t> widths_of_blocks;
 
  private:
   Trace* outer_;

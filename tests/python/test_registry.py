@@ -42,9 +42,9 @@ def test_a_wrong_argument_is_named(call, message, requires_grad):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_none_is_refused_unless_it_is_the_default(name):
-    function, x = FUNCTIONS[name], np.ones(3, np.float32)
+    function, x = FUNCTIONS[name], np.ones(4, np.float32)
     first = {"split_words": x.astype(np.float64), "join_words": x.view(np.uint32), "where": x > 0}
-    others = {"dtype": "int32", "low": 1, "min": 0, "rounding": "stochastic"}
+    others = {"dtype": "int32", "low": 1, "min": 0, "rounding": "stochastic", "cos": x, "sin": x}
     parameters = inspect.signature(function).parameters.values()
     good = {
         p.name: others.get(p.name, 1 if p.default is p.empty else p.default) for p in parameters

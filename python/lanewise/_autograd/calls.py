@@ -114,7 +114,10 @@ def apply(
 
 def call(formula: _core.Formula, arguments: list[Any], out: Any, skip_if: Any) -> Any:
     """What a function or a kernel returns."""
-    is_several = isinstance(out, tuple) and isinstance(formula.owner, _core.Kernel)
+    may_be_several = isinstance(formula.owner, _core.Kernel) or (
+        isinstance(formula.owner, _core.Function) and formula.owner._results != 1
+    )
+    is_several = isinstance(out, tuple) and may_be_several
     results = apply(
         formula, arguments, out if is_several else [] if out is None else [out], skip_if
     )

@@ -39,7 +39,12 @@ def outline_of(
 
 def item_shape(outline: _core.Outline, arguments: list[Any], item: int) -> Any:
     inputs = (entry(arguments[slot], item) for slot in outline.inputs(item))
-    return torch.broadcast_shapes(*(x.shape for x in inputs if isinstance(x, torch.Tensor)))
+    shapes = [x.shape for x in inputs if isinstance(x, torch.Tensor)]
+    if not outline.has_parts(item):
+        return torch.broadcast_shapes(*shapes)
+    # The engine has planned for these very widths, and int() makes a compiler guard on them.
+    widest = max(int(shape[-1]) for shape in shapes if shape)
+    return (*torch.broadcast_shapes(*(shape[:-1] for shape in shapes)), widest)
 
 
 def result_shape(
@@ -49,5 +54,8 @@ def result_shape(
         return entry(arguments[recipe["like"]], item).shape
     if "sides" not in recipe:
         return recipe["shape"]
-    pairs = zip(item_shape(outline, arguments, item), recipe["sides"], strict=True)
+    shape = item_shape(outline, arguments, item)
+    if "width" in recipe:
+        shape = (*shape[:-1], recipe["width"])
+    pairs = zip(shape, recipe["sides"], strict=True)
     return [(size + side - 1) // side if side else 1 for size, side in pairs]

@@ -134,7 +134,7 @@ class ShardedCall:
         if ties["total"]:
             why = "the kernel reduces over whole tensors"
         elif side == 0:
-            why = "the kernel reduces along that dimension"
+            why = "the kernel reduces along that dimension, or splits it"
         elif ties["place"] or len(shape) + dim in ties["indexed"]:
             why = "the kernel's indices or random numbers would start again in each shard"
         elif side > 1 and self._cuts_a_block(x, axis, shape[dim], side):

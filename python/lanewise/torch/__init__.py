@@ -1,4 +1,4 @@
-"""Drop-in replacements for PyTorch's optimizers, loss scaler and gradient clipping."""
+"""Drop-in replacements for PyTorch's layers, optimizers, loss scaler and gradient clipping."""
 
 from lanewise.torch import _check_version  # noqa: F401
 
@@ -11,6 +11,8 @@ from lanewise.torch._clip import (
     get_total_norm,
 )
 from lanewise.torch._kernel_optimizer import KernelOptimizer
+from lanewise.torch._loss import linear_cross_entropy
+from lanewise.torch._modules import LayerNorm, RMSNorm
 from lanewise.torch._multi_tensor import (
     MultiTensorApply,
     multi_tensor_adam,
@@ -50,10 +52,12 @@ __all__ = [
     "FusedAdam",
     "GradScaler",
     "KernelOptimizer",
+    "LayerNorm",
     "Lion",
     "MultiTensorApply",
     "NAdam",
     "RAdam",
+    "RMSNorm",
     "RMSprop",
     "Rprop",
     "clip_grad_norm_",
@@ -61,6 +65,7 @@ __all__ = [
     "clip_grads_with_norm_",
     "fuse_step",
     "get_total_norm",
+    "linear_cross_entropy",
     "multi_tensor_adam",
     "multi_tensor_applier",
     "multi_tensor_axpby",
