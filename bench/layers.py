@@ -1,25 +1,23 @@
-"""Layers written as users' kernels, forward and backward, beside PyTorch; and a call's host time.
+"""The layers, forward and backward, beside PyTorch and Liger; and a call's host time.
 
-python bench/layers.py [--device cpu] [--elements 268435456] [--only rms_norm] [--compile]
+python bench/layers.py [--device cpu] [--elements 268435456] [--only rms_norm] [--peers ...]
 """
 
 import argparse
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 import lanewise as lw
-from timing import copy_bandwidth, describe, print_header, print_row, synchronize
+from lanewise.torch._loss import _Options
+from timing import copy_bandwidth, describe, installed, print_header, print_row, synchronize
 
-
-@lw.kernel
-def rms_norm(x: lw.Value, weight: lw.Value, *, eps: Any = 1e-6) -> Any:
-    return x * lw.rsqrt(lw.mean(x * x, axis=-1) + eps) * weight
+HEADS, CONTEXT = 16, 1024
 
 
 @lw.kernel
@@ -27,31 +25,70 @@ def bias_gelu(x: lw.Value, bias: lw.Value) -> Any:
     return lw.gelu(x + bias)
 
 
-@lw.kernel
-def swiglu(gate: lw.Value, up: lw.Value) -> Any:
-    return lw.silu(gate) * up
+def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def liger(name: str, *fixed: Any, **options: Any) -> Callable[..., Any]:
+    def call(*inputs: Any) -> Any:
+        from liger_kernel.transformers import functional
+
+        return getattr(functional, f"liger_{name}")(*inputs, *fixed, **options)
+
+    return call
 
 
 class Layer(NamedTuple):
     name: str
     width: int
-    ours: Callable[..., Any]
-    theirs: Callable[..., Any]
-    #: Whether the second input is as large as the first, rather than one row.
-    is_gated: bool = False
+    #: A letter for each: see `inputs_for`.
+    inputs: str
+    #: The tensors as large as the first input that must move, forward and backward. With one
+    #: number, the two passes are timed together.
+    moved: tuple[int, ...]
+    lanewise: Callable[..., Any]
+    eager: Callable[..., Any]
+    liger: Callable[..., Any] | None = None
 
-    def moved(self) -> tuple[int, int]:
-        """The full-size tensors that the forward and the backward must read or write."""
-        return (3, 5) if self.is_gated else (2, 3)
 
-
+SWIGLU = Layer("swiglu", 4096, "xx", (3, 5), lw.swiglu, lambda a, b: F.silu(a) * b, liger("swiglu"))
+LOSS = Layer(
+    "cross_entropy",
+    131072,
+    "xc",
+    (2,),
+    lw.cross_entropy,
+    lambda x, target: F.cross_entropy(x.float(), target),
+    liger("cross_entropy"),
+)
 LAYERS = [
     *(
-        Layer("rms_norm", width, rms_norm, lambda x, w: F.rms_norm(x, w.shape, w, 1e-6))
+        Layer(
+            "rms_norm",
+            width,
+            "xw",
+            (2, 3),
+            lw.rms_norm,
+            lambda x, w: F.rms_norm(x, w.shape, w, 1e-6),
+            liger("rms_norm", 1e-6),
+        )
         for width in (128, 2048, 8192)
     ),
-    Layer("gelu(x + bias)", 4096, bias_gelu, lambda x, bias: F.gelu(x + bias)),
-    Layer("swiglu", 4096, swiglu, lambda gate, up: F.silu(gate) * up, is_gated=True),
+    Layer(
+        "layer_norm",
+        4096,
+        "xww",
+        (2, 3),
+        lw.layer_norm,
+        lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+        liger("layer_norm", 1e-5),
+    ),
+    Layer("softmax", 4096, "x", (2, 3), lw.softmax, lambda x: x.softmax(-1), liger("softmax")),
+    Layer("gelu(x + bias)", 4096, "xw", (2, 3), bias_gelu, lambda x, bias: F.gelu(x + bias)),
+    SWIGLU,
+    *(Layer("rope", width, "htt", (2, 2), lw.rope, rope) for width in (64, 128)),
+    LOSS,
 ]
 
 
@@ -77,28 +114,49 @@ def seconds(call: Callable[[], object], device: str) -> float:
 
 
 def inputs_for(layer: Layer, elements: int, device: str) -> list[torch.Tensor]:
-    shape = max(elements // layer.width, 1), layer.width
-    shapes = shape, shape if layer.is_gated else shape[1:], shape
-    return [torch.randn(s, dtype=torch.bfloat16, device=device).requires_grad_() for s in shapes]
+    """x: rows; w: a weight; c: a class for each row; h: attention's heads; t: a table."""
+    rows, width = max(elements // layer.width, 1), layer.width
+    random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    batch = max(rows // HEADS // CONTEXT, 1)
+    make = {
+        "x": lambda: random(rows, width).requires_grad_(),
+        "w": lambda: random(width).requires_grad_(),
+        "c": lambda: torch.randint(width, [rows], device=device),
+        "h": lambda: random(batch, CONTEXT, HEADS, width).transpose(1, 2).requires_grad_(),
+        "t": lambda: random(CONTEXT, width),
+    }
+    return [make[kind]() for kind in layer.inputs]
 
 
 def shares(layer: Layer, function: Any, elements: int, device: str, bandwidth: float) -> str:
-    *inputs, seed = inputs_for(layer, elements, device)
+    inputs = inputs_for(layer, elements, device)
+    sources = [x for x in inputs if x.requires_grad]
     y = function(*inputs)
-    calls = (
+    seed = torch.randn_like(y) if y.ndim else None
+    calls: list[Callable[[], object]] = [
         functools.partial(function, *inputs),
-        functools.partial(torch.autograd.grad, y, inputs, seed.detach(), retain_graph=True),
-    )
-    pairs = zip(calls, layer.moved(), strict=True)
+        functools.partial(torch.autograd.grad, y, sources, seed, retain_graph=True),
+    ]
+    if len(layer.moved) == 1:
+        calls = [lambda: torch.autograd.grad(function(*inputs), sources)]
     return " / ".join(
-        f"{100 * n * y.nbytes / bandwidth / seconds(call, device):.0f}" for call, n in pairs
+        f"{100 * n * inputs[0].nbytes / bandwidth / seconds(call, device):.0f}"
+        for call, n in zip(calls, layer.moved, strict=True)
     )
+
+
+def share_between_products(elements: int, device: str, bandwidth: float) -> str:
+    """Of what linear_cross_entropy does to a chunk of logits."""
+    logits, target = (x.detach() for x in inputs_for(LOSS, elements, device))
+    incoming = torch.ones(len(target), device=device)
+    call = functools.partial(_Options(None, -100, "sum", 0, None).losses, logits, target, incoming)
+    return f"{100 * 2 * logits.nbytes / bandwidth / seconds(call, device):.0f}"
 
 
 def host_microseconds(functions: list[Any], device: str) -> list[list[float]]:
     """Forward and backward of a small SwiGLU for each function. They take turns."""
-    *inputs, seed = inputs_for(LAYERS[-1]._replace(width=16), 16, device)
-    seed = seed.detach()
+    inputs = inputs_for(SWIGLU._replace(width=16), 16, device)
+    seed = torch.randn_like(inputs[0])
     rounds = []
     for _ in range(25):
         for function in functions:
@@ -113,25 +171,31 @@ def host_microseconds(functions: list[Any], device: str) -> list[list[float]]:
     return [[statistics.median(times) for times in zip(*own, strict=True)] for own in each]
 
 
-def main(device: str, elements: int = 0, only: str = "", compiles: bool = False) -> None:
+def function_of(layer: Layer, peer: str) -> Any:
+    if peer != "compile":
+        return getattr(layer, peer)
+    torch.compiler.reset()
+    torch._functorch.config.donated_buffer = False  # the backward runs many times
+    return torch.compile(layer.eager)
+
+
+def main(device: str, elements: int, only: str, peers: Sequence[str]) -> None:
     elements = elements or 1 << (25 if device == "cpu" else 28)
     bandwidth = copy_bandwidth(device)
     print(f"{describe(device)}; copy {bandwidth / 1e9:.0f} GB/s; {elements} bfloat16 elements\n")
-    print_header(
-        ["% of the limit, forward / backward", "lanewise", "PyTorch", *["torch.compile"] * compiles]
-    )
+    peers = ["lanewise", *(p for p in peers if p != "liger" or installed("liger_kernel", device))]
+    print_header(["% of the limit, forward / backward", *peers])
     for layer in (layer for layer in LAYERS if only in layer.name):
-        functions = [layer.ours, layer.theirs]
-        if compiles:
-            torch.compiler.reset()
-            torch._functorch.config.donated_buffer = False  # the backward runs many times
-            functions.append(torch.compile(layer.theirs))
-        cells = [shares(layer, f, elements, device, bandwidth) for f in functions]
+        functions = (function_of(layer, peer) for peer in peers)
+        cells = [shares(layer, f, elements, device, bandwidth) if f else "" for f in functions]
         print_row([f"{layer.name}, {layer.width}", *cells])
+    if only in LOSS.name:
+        share = share_between_products(elements, device, bandwidth)
+        print_row(["the same in linear_cross_entropy", share, *[""] * (len(peers) - 1)])
 
     print()
     print_header(["Host µs of a small SwiGLU that records a gradient", "forward", "backward"])
-    times = host_microseconds([LAYERS[-1].ours, LAYERS[-1].theirs], device)
+    times = host_microseconds([SWIGLU.lanewise, SWIGLU.eager], device)
     for name, (forward, backward) in zip(("lanewise", "PyTorch"), times, strict=True):
         print_row([name, f"{forward:.1f}", f"{backward:.1f}"])
 
@@ -141,6 +205,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--elements", type=int, default=0)
     parser.add_argument("--only", default="")
-    parser.add_argument("--compile", action="store_true")
+    peers = ["eager", "compile", "liger"]
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     given = parser.parse_args()
-    main(given.device, given.elements, given.only, given.compile)
+    main(given.device, given.elements, given.only, given.peers)

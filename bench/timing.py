@@ -1,5 +1,6 @@
 """How every benchmark measures: warm, by the wall clock, with a synchronization after each call."""
 
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -59,6 +60,14 @@ def copy_bandwidth(device: str) -> float:
 def describe(device: str) -> str:
     name = f"{torch.get_num_threads()} CPU threads" if device == "cpu" else None
     return f"{name or torch.cuda.get_device_name(device)}, PyTorch {torch.__version__}"
+
+
+def installed(package: str, device: str) -> bool:
+    """Whether a peer for GPUs can run. If not, it says so."""
+    is_there = device != "cpu" and importlib.util.find_spec(package) is not None
+    if not is_there:
+        print(f"Without {package}, which {'needs a GPU' if device == 'cpu' else 'is missing'}.\n")
+    return is_there
 
 
 def print_row(cells: Sequence[object]) -> None:

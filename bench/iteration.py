@@ -1,0 +1,156 @@
+"""A whole training iteration's time and peak memory, beside eager PyTorch, Liger and torch.compile.
+
+An iteration is a forward and a backward pass, clipping and AdamW, of a Hugging Face model with
+random bfloat16 weights. It needs transformers, and peft for LoRA.
+"""
+
+import argparse
+import gc
+import importlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+import lanewise.torch as lt
+from timing import describe, installed, median_seconds, print_header, print_row, synchronize
+
+LR = 1e-5
+COMMON = {"num_key_value_heads": 8, "tie_word_embeddings": True, "use_cache": False}
+MODELS: dict[str, dict[str, Any]] = {
+    "llama-1b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+    },
+    "qwen3-0.6b": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "head_dim": 128,
+    },
+    "smollm2-135m": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    },
+}
+#: A model, "+lora" if only adapters train, and the tokens of an iteration.
+ON_A_GPU = ["llama-1b:2048", "llama-1b:8192", "qwen3-0.6b:8192", "llama-1b+lora:8192"]
+ON_THE_CPU = ["smollm2-135m:1024"]
+# Liger goes last, since it patches Transformers for the whole process.
+WAYS = ["eager", "compile", "lanewise", "liger-logits", "liger"]
+
+
+def new_model(name: str, device: str) -> Any:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**COMMON | MODELS[name.removesuffix("+lora")])
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+
+
+def speed_up(model: Any, way: str) -> None:
+    if way == "compile":
+        torch.compiler.reset()
+        for layer in model.model.layers:
+            layer.compile()
+        model.loss_function = torch.compile(model.loss_function)
+    elif way == "lanewise":
+        lt.fuse(model)
+    elif way.startswith("liger"):
+        patches = importlib.import_module("liger_kernel.transformers")
+        patch = getattr(patches, f"apply_liger_kernel_to_{model.config.model_type}")
+        has_logits = way == "liger-logits"
+        patch(model=model, cross_entropy=has_logits, fused_linear_cross_entropy=not has_logits)
+
+
+def step_for(params: list[torch.nn.Parameter], way: str) -> Callable[[], object]:
+    if way == "lanewise":
+        return lt.AdamW(params, LR, max_grad_norm=1.0, rounding="stochastic").step
+    optimizer = torch.optim.AdamW(params, LR, fused=True)
+
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+
+    return step
+
+
+def iteration_for(run: str, way: str, device: str) -> Callable[[], Any]:
+    name, count = run.split(":")
+    model = new_model(name, device)
+    context = min(int(count), 1024)
+    tokens = torch.randint(model.config.vocab_size, (int(count) // context, context), device=device)
+    if name.endswith("+lora"):
+        peft = importlib.import_module("peft")
+        peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    speed_up(model, way)
+    step = step_for([param for param in model.parameters() if param.requires_grad], way)
+
+    def iteration() -> Any:
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        step()
+        model.zero_grad()
+        return loss.detach()
+
+    return iteration
+
+
+def peak_bytes(iteration: Callable[[], Any], device: str) -> int:
+    """On a GPU all that is allocated; on the CPU what the iteration adds to the model and state."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        iteration()
+        return torch.cuda.max_memory_allocated(device)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        iteration()
+    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+def measure(run: str, way: str, device: str) -> list[str]:
+    gc.collect()
+    iteration = iteration_for(run, way, device)
+    synchronize(device)
+    start = time.perf_counter()
+    loss = iteration().item()
+    first = time.perf_counter() - start
+    seconds = median_seconds(iteration, device)
+    peak = peak_bytes(iteration, device)
+    return [f"{1e3 * seconds:.1f}", f"{peak / 1e9:.1f}", f"{first:.1f}", f"{loss:.4f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--runs", nargs="+", metavar="MODEL[+lora]:TOKENS")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    given = parser.parse_args()
+    runs = given.runs or (ON_THE_CPU if given.device == "cpu" else ON_A_GPU)
+    print(f"{describe(given.device)}, Transformers {transformers.__version__}\n")
+    ways = [way for way in WAYS if way in given.ways]
+    if any("liger" in way for way in ways) and not installed("liger_kernel", given.device):
+        ways = [way for way in ways if "liger" not in way]
+
+    print_header(["Run", "Way", "ms", "Peak GB", "First iteration, s", "Its loss"])
+    for way in ways:
+        for run in runs:
+            print_row([run, way, *measure(run, way, given.device)])
+
+
+if __name__ == "__main__":
+    main()
