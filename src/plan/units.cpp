@@ -210,8 +210,8 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
   // Memory stays busy with four loads in flight for each thread; registers bound what it can keep.
   int vector_bytes = 0;
   for (size_t k = 0; k < walk.access.size(); ++k) {
-    const bool is_kept =
-        walk.access[k] != Access::Splat && !is_stored(stage.program.graph, static_cast<int>(k));
+    const bool is_kept = stage.program.operands[k].bits != 0 && walk.access[k] != Access::Splat &&
+                         !is_stored(stage.program.graph, static_cast<int>(k));
     if (is_kept && walk.access[k] != Access::Repeated)
       vector_bytes += walk.vector * std::max(stage.program.operands[k].bytes(),
                                              walk.access[k] == Access::Gather ? 4 : 0);

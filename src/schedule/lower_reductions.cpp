@@ -101,6 +101,8 @@ void lower_reductions(Trace& trace, bool keeps_totals) {
   }
   Graph graph;
   const std::vector<Id> copies = rewrite(trace.graph, roots, [&](Id, const Node& node) {
+    // The gradients have been derived by now.
+    if (node.op == Op::Mul && node.imm == kDetached) return node.in[0];
     return is_reduction(node.op) ? lowered(graph, node) : graph.add(node);
   });
   for (size_t k = 0; k < places.size(); ++k) *places[k] = copies[k];

@@ -114,6 +114,69 @@ Job choosing(Tensor (*view)(const Tensor& matrix)) {
   };
 }
 
+/// Gives each call the tensors that it made for the first, as a framework's allocator would.
+class Recycler : public Host {
+ public:
+  Tensor allocate(const View& wanted) override {
+    if (next == made_.size()) made_.push_back(Host::allocate(wanted));
+    return made_[next++];
+  }
+
+  size_t next = 0;
+
+ private:
+  std::vector<Tensor> made_;
+};
+
+/// A layer of bfloat16 rows. In `inputs` an x stands for such rows, and a w for a weight.
+Job layer(std::string_view name, int64_t width, std::string_view inputs, bool is_backward) {
+  return [=](Operands& operands) {
+    const ops::Entry& entry = ops::find(name);
+    const Kernel& kernel = entry.with().kernel();
+    const int64_t columns = std::min(width, operands.size);
+    const auto rows = [&](int which) {
+      return operands.input(BFloat16, which)
+          .as_strided({operands.size / columns, columns}, {columns, 1});
+    };
+    std::vector<Tensor> tensors(kernel.definition().tensors.size());
+    std::vector<std::string_view> wanted;
+    for (int k = 0; std::cmp_less(k, inputs.size()); ++k) {
+      tensors[k] = inputs[k] == 'x'
+                       ? rows(k)
+                       : rows(1).as_strided({columns}, {1}, k * columns % operands.size);
+      if (name != "rope" || k == 0) wanted.push_back(kernel.definition().tensors[k]);
+    }
+    std::vector<Argument> arguments(tensors.begin(), tensors.end());
+    for (const std::string& scalar : kernel.definition().scalars)
+      arguments.push_back(scalar == "eps" ? Argument(1e-6) : Argument(false));
+
+    const Tensor incoming = rows(2);
+    const Tensors gradients[] = {incoming};
+    // rope's backward pass has no need of x.
+    const int64_t read = std::ranges::count(inputs, 'x');
+    const int64_t moved = is_backward && name != "rope" ? 2 * read + 1 : read + 1;
+    Recycler host;
+    return time_calls(operands.device, moved * bytes_of({incoming}), [&] {
+      host.next = 0;
+      is_backward ? backward(kernel, arguments, gradients, wanted, {.host = &host})
+                  : kernel(arguments, {}, {.host = &host});
+    });
+  };
+}
+
+/// The loss alone, since C++ has no autograd to join its two steps' gradients.
+Timing loss(Operands& operands) {
+  const int64_t classes = std::min<int64_t>(131072, operands.size);
+  const int64_t rows = operands.size / classes;
+  const Tensor logits = operands.input(BFloat16).as_strided({rows, classes}, {classes, 1});
+  const Tensor target = Tensor::zeros({rows}, Int64, operands.device);
+  Recycler host;
+  return time_calls(operands.device, bytes_of({logits}), [&] {
+    host.next = 0;
+    cross_entropy(logits, target, {}, {.host = &host});
+  });
+}
+
 std::vector<int64_t> gpt2_counts() {
   constexpr int64_t kWidth = 768;
   std::vector<int64_t> counts{50257 * kWidth, 1024 * kWidth};
@@ -196,6 +259,19 @@ std::vector<Case> cases() {
   all.push_back({"where transposed", choosing([](In b) {
                    return b.as_strided(b.shape(), {1, b.shape()[0]});
                  })});
+  using Layer = std::tuple<std::string_view, int64_t, std::string_view>;
+  for (const auto& [name, width, inputs] : {Layer{"rms_norm", 128, "xw"},
+                                            {"rms_norm", 2048, "xw"},
+                                            {"rms_norm", 8192, "xw"},
+                                            {"layer_norm", 4096, "xww"},
+                                            {"softmax", 4096, "x"},
+                                            {"swiglu", 4096, "xx"},
+                                            {"rope", 128, "xww"}}) {
+    all.push_back({text("layer ", name, " ", width), layer(name, width, inputs, false)});
+    all.push_back(
+        {text("layer ", name, " ", width, " backward"), layer(name, width, inputs, true)});
+  }
+  all.push_back({"layer cross_entropy 131072", loss});
   all.push_back({"step gpt2", whole_step});
   return all;
 }
