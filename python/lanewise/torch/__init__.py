@@ -10,6 +10,7 @@ from lanewise.torch._clip import (
     clip_grads_with_norm_,
     get_total_norm,
 )
+from lanewise.torch._fuse import fuse, unfuse
 from lanewise.torch._kernel_optimizer import KernelOptimizer
 from lanewise.torch._loss import linear_cross_entropy
 from lanewise.torch._modules import LayerNorm, RMSNorm
@@ -63,6 +64,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
+    "fuse",
     "fuse_step",
     "get_total_norm",
     "linear_cross_entropy",
@@ -71,4 +73,5 @@ __all__ = [
     "multi_tensor_axpby",
     "multi_tensor_l2norm",
     "multi_tensor_scale",
+    "unfuse",
 ]

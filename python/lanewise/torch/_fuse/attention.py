@@ -1,0 +1,77 @@
+"""A module whose forward calls a global function for RoPE.
+
+Rebinding that global would change every model of the class. So the module gets a copy of its
+forward, with globals of its own, inside copies of the forward's decorators.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import re
+from types import CellType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from lanewise.torch._fuse.patch import Patch
+from lanewise.torch._fuse.recording import Unrecognized
+from lanewise.torch._fuse.rope import Rope
+
+
+@functools.cache
+def globals_read(forward: Any) -> tuple[str, ...]:
+    """By the function inside all decorators."""
+    inner = inspect.unwrap(forward)
+    if not isinstance(inner, FunctionType):
+        return ()
+    names = {each.argval for each in dis.get_instructions(inner) if each.opname == "LOAD_GLOBAL"}
+    return tuple(sorted(names & inner.__globals__.keys()))
+
+
+def rope_functions(module: nn.Module) -> dict[str, Any]:
+    """The globals that are worth a trial. Their names decide no more than that."""
+    forward = type(module).forward
+    names = [name for name in globals_read(forward) if re.search("rotary|rope", name)]
+    found = {name: inspect.unwrap(forward).__globals__[name] for name in names}
+    return {name: each for name, each in found.items() if callable(each)}
+
+
+def _holds(cell: CellType, value: Any) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # it is empty
+        return False
+
+
+def _with_globals(function: Any, replaced: dict[str, Any]) -> Any:
+    if not isinstance(function, FunctionType):
+        raise Unrecognized("a decorator of its caller cannot be copied")
+    names, cells = function.__globals__, function.__closure__ or ()
+    inner = getattr(function, "__wrapped__", None)
+    if inner is None:
+        names = names | replaced
+    elif any(_holds(cell, inner) for cell in cells):
+        new = CellType(_with_globals(inner, replaced))
+        cells = tuple(new if _holds(cell, inner) else cell for cell in cells)
+    else:
+        raise Unrecognized("a decorator of its caller would not call a copy")
+    twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+class Attention(Patch):
+    def __init__(self, module: nn.Module, ropes: dict[str, Rope]) -> None:
+        self._original = type(module).forward
+        self._forward = _with_globals(self._original, ropes)
+        self._globals = inspect.unwrap(self._original).__globals__
+        self._copied = [(name, self._globals[name]) for name in globals_read(self._original)]
+
+    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The copy would not see what someone has patched since.
+        forward, names = type(module).forward, self._globals
+        if forward is self._original and all(names.get(k) is v for k, v in self._copied):
+            forward = self._forward
+        return forward(module, *args, **kwargs)

@@ -1,0 +1,60 @@
+"""The checks that each call makes before it takes a fused path. They must cost next to nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lanewise.torch._fuse.recording import Unrecognized
+from lanewise.torch._support import why_unsupported
+
+PLAIN = torch.Tensor, nn.Parameter
+FLOATS = torch.float32, torch.bfloat16, torch.float16
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_transformed() -> bool:
+    """Under torch.func, forward-mode derivatives or a tracer, none of which sees our kernels."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or torch._C._get_dispatch_mode(_PROXY) is not None
+    )
+
+
+def is_plain(x: Any) -> bool:
+    return type(x) in PLAIN and x.layout is torch.strided and not x.is_nested
+
+
+def require_supported(*tensors: torch.Tensor) -> None:
+    for x in tensors:
+        if not is_plain(x) or x.dtype not in FLOATS or x.device != tensors[0].device:
+            raise Unrecognized(f"it is given a {type(x).__name__} of {x.dtype} on {x.device}")
+    if (reason := why_unsupported(tensors)) is not None:
+        raise Unrecognized(reason)
+
+
+def giving(dtype: torch.dtype, layer: Callable[..., Any], x: torch.Tensor) -> Callable[..., Any]:
+    """A layer gives its first argument's dtype. This one gives `dtype`, for arguments like x."""
+    if dtype == x.dtype:
+        return layer
+    wide = torch.promote_types(dtype, x.dtype)
+    return lambda x, *args, **kwargs: layer(x.to(wide), *args, **kwargs).to(dtype)
+
+
+class Watch:
+    """Tells in one comparison whether any of some dictionaries has changed."""
+
+    def __init__(self, tables: list[dict[Any, Any]]) -> None:
+        self._tables = tables
+        self._copies = [dict(table) for table in tables]
+
+    def is_unchanged(self) -> bool:
+        try:
+            return self._tables == self._copies
+        except (RuntimeError, ValueError):  # an array has taken another value's place
+            return False
