@@ -28,6 +28,16 @@ TEST_P(Groups, ElementsUseTheirRow) {
   EXPECT_EQ(lw::Tensor(found[1]).shape(), (lw::Shape{2, 1}));
 }
 
+// Intel's optimizer for SYCL on a CPU loses a negated value at a barrier.
+TEST_P(Groups, ANegatedValueOutlastsItsRowsReduction) {
+  const lw::Kernel by_least =
+      lw::kernel("by_least", {"x"}, [](lw::Value x) { return -x * amax(-x, lw::kRow); });
+  // The rows start at 0 and at 64.
+  Floats expected(128);
+  for (int i = 64; i < 128; ++i) expected[i] = static_cast<float>(i * 64);
+  EXPECT_EQ(read(by_least({counting({2, 64})})), expected);
+}
+
 TEST_P(Groups, ASumIsTheTreeOverNeighbours) {
   // From the left this would give 1, and by halves 3.
   EXPECT_EQ(read(lw::sum(put({0x1p24, 1, 1, -0x1p24, 1}), lw::kRow)), Floats{2});

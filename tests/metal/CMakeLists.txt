@@ -52,6 +52,7 @@ set_target_properties(metal_tests PROPERTIES LINKER_LANGUAGE CXX)
 add_test(NAME metal_tests COMMAND metal_tests)
 
 # The stand-in is the one device at hand whose addition flushes subnormals.
-add_test(NAME groups_on_metal COMMAND lanewise_tests --gtest_filter=*Groups*/metal_0:*Backward*/metal_0)
+add_test(NAME groups_on_metal
+  COMMAND lanewise_tests --gtest_filter=*Groups*/metal_0:*Backward*/metal_0:*Gradients*/metal_0)
 set_tests_properties(groups_on_metal PROPERTIES
   ENVIRONMENT LD_LIBRARY_PATH=${built} FAIL_REGULAR_EXPRESSION "Running 0 tests")

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <fstream>
 #include <functional>
+#include <memory>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -27,7 +28,7 @@ class Fiber {
   explicit Fiber(uint32_t thread) : thread_(thread) {
     ucontext_t context;
     getcontext(&context);
-    context.uc_stack = {stack_.data(), 0, stack_.size()};
+    context.uc_stack = {stack_.get(), 0, kStackBytes};
     makecontext(&context, loop, 0);
     running = this;
     if (_setjmp(scheduler) == 0) setcontext(&context);
@@ -55,13 +56,15 @@ class Fiber {
     }
   }
 
+  /// Unoptimized, a second gradient's kernel can take 200 KB. Pages that are not used cost nothing.
+  static constexpr size_t kStackBytes = 1 << 21;
   static inline Fiber* running = nullptr;
   static inline std::jmp_buf scheduler;
 
   uint32_t thread_;
   bool ended_ = false;
   std::jmp_buf place_{};
-  std::vector<char> stack_ = std::vector<char>(1 << 17);
+  std::unique_ptr<char[]> stack_ = std::make_unique_for_overwrite<char[]>(kStackBytes);
 };
 
 void run_fibers(uint32_t threads) {
