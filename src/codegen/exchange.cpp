@@ -11,11 +11,14 @@ namespace {
 /// The most values that one thread reads from shared memory for one place.
 constexpr int kFan = 16;
 
+constexpr int with_gaps(int entries) { return entries + entries / kFan; }
+
 class Exchange {
  public:
   /// Exchanges that share a barrier have different `number`s, and so arrays of their own.
-  Exchange(const Parts& parts, const Node& node, int subgroup, size_t number, Statements& code,
-           Writer& out)
+  /// Each array has two sides of `side` entries, unless that is zero.
+  Exchange(const Parts& parts, const Node& node, int subgroup, size_t number, int side,
+           Statements& code, Writer& out)
       : parts_(parts),
         node_(node),
         type_(Statements::term_type(node)),
@@ -24,7 +27,8 @@ class Exchange {
         out_(out),
         own_(text("parts", parts.reduction, "[i]")),
         shared_(text("shared_", type_name(word_), "_", number)),
-        shuffled_(std::min(parts.threads, subgroup)) {}
+        shuffled_(std::min(parts.threads, subgroup)),
+        side_(side) {}
 
   bool needs_memory() const { return shuffled_ < parts_.threads; }
   bool has_two_levels() const { return parts_.threads / shuffled_ > kFan; }
@@ -51,11 +55,12 @@ class Exchange {
   // result.
   void write() {
     const int entries = parts_.count * kWorkgroup / shuffled_;
-    code_.share(type_name(word_), shared_, has_two_levels() ? entries + entries / kFan : entries);
+    code_.share(type_name(word_), shared_,
+                side_ + (has_two_levels() ? with_gaps(entries) : entries));
     out_.unrolled("i", parts_.count);
     out_.line("u32 entry = i * ", kWorkgroup / shuffled_, "u + THREAD / ", shuffled_, "u;");
-    out_.line("if (THREAD % ", shuffled_, "u == 0u) ", shared_,
-              has_two_levels() ? text("[entry + entry / ", kFan, "u]") : "[entry]", " = ",
+    out_.line("if (THREAD % ", shuffled_, "u == 0u) ",
+              at(has_two_levels() ? text("entry + entry / ", kFan, "u") : "entry"), " = ",
               reinterpret(own_, type_, word_), ";");
     out_.close();
   }
@@ -63,8 +68,8 @@ class Exchange {
   void fold_first_level() {
     out_.open("if (THREAD < ", parts_.count * kWorkgroup / shuffled_ / kFan, "u)");
     read_and_fold(kFan, text("THREAD * ", kFan + 1, "u + e"));
-    out_.line(shared_, "[THREAD * ", kFan + 1, "u + ", kFan,
-              "u] = ", reinterpret("all_of[0]", type_, word_), ";");
+    out_.line(at(text("THREAD * ", kFan + 1, "u + ", kFan, "u")), " = ",
+              reinterpret("all_of[0]", type_, word_), ";");
     out_.close();
   }
 
@@ -81,10 +86,14 @@ class Exchange {
   }
 
  private:
+  std::string at(std::string_view entry) const {
+    return text(shared_, "[", side_ == 0 ? "" : text("side * ", side_, "u + "), entry, "]");
+  }
+
   void read_and_fold(int count, std::string_view entry) {
     out_.line(Statements::declare(type_), "all_of[", count, "];");
     out_.unrolled("e", count);
-    out_.line("all_of[e] = ", reinterpret(text(shared_, "[", entry, "]"), word_, type_), ";");
+    out_.line("all_of[e] = ", reinterpret(at(entry), word_, type_), ";");
     out_.close();
     code_.fold(node_, "all_of", count);
   }
@@ -99,19 +108,28 @@ class Exchange {
   std::string shared_;
   /// The threads that shuffles cover.
   int shuffled_;
+  int side_;
 };
 
 }  // namespace
 
-void exchange(std::span<const Parts> all, const Graph& graph, const Dialect& dialect,
-              Statements& code, Writer& out) {
+void begin_exchanges(const Dialect& dialect, Writer& out) {
+  if (dialect.subgroup > 1) out.line("u32 side = 0u;");
+}
+
+void exchange(std::span<const Parts> all, int most_parts, const Graph& graph,
+              const Dialect& dialect, Statements& code, Writer& out) {
   // After shuffles little is left, so many reductions can meet at one barrier. Without them each
   // needs up to 17 KB, and they take turns.
-  const size_t at_once = dialect.subgroup > 1 ? 16 : 1;
+  const size_t at_once = std::max(dialect.subgroup / 2, 1);
+  // There is then room for two sides too. They take turns, so the barrier that follows one's writes
+  // also waits for the other's readers. A side stays aligned for vector loads.
+  const int side =
+      dialect.subgroup > 1 ? (with_gaps(most_parts * kWorkgroup / dialect.subgroup) + 3) & ~3 : 0;
   std::vector<Exchange> waiting;
   const auto meet = [&] {
     if (waiting.empty()) return;
-    out.line("BARRIER();");  // the arrays' last readers have left
+    out.line(side != 0 ? "side ^= 1u;" : "BARRIER();");  // the arrays' last readers have left
     for (Exchange& each : waiting) each.write();
     out.line("BARRIER();");
     if (std::ranges::any_of(waiting, &Exchange::has_two_levels)) {
@@ -124,7 +142,7 @@ void exchange(std::span<const Parts> all, const Graph& graph, const Dialect& dia
     waiting.clear();
   };
   for (const Parts& parts : all) {
-    Exchange next(parts, graph[parts.reduction], dialect.subgroup, waiting.size(), code, out);
+    Exchange next(parts, graph[parts.reduction], dialect.subgroup, waiting.size(), side, code, out);
     next.shuffle();
     if (next.needs_memory()) waiting.push_back(next);
     if (waiting.size() == at_once) meet();

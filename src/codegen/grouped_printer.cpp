@@ -51,6 +51,7 @@ class GroupedPrinter {
       if (graph_[id].scope.is_scalar()) code_.print(id);
     }
     mover_.find_task();
+    begin_exchanges(dialect_, out_);
     for (const Id id : raises_) out_.line("bool raised", id, " = false;");
     const std::vector<Pass> passes = passes_of(graph_, [&](Id id) { return spans_pieces(id); });
     units_.is_resident ? print_resident(passes[0]) : print_in_pieces(passes);
@@ -213,7 +214,7 @@ class GroupedPrinter {
                 code_.combine(graph_[id], text("levels", id, "[level]"), whole), ";");
       out_.close();
     }
-    exchange(unshared, graph_, dialect_, code_, out_);
+    exchange(unshared, units_.rows * units_.vectors, graph_, dialect_, code_, out_);
     for (const Parts& each : unshared)
       out_.line("reduced", each.reduction, "[0] = parts", each.reduction, "[0];");
   }
@@ -321,7 +322,7 @@ class GroupedPrinter {
       all.push_back({id, units_.rows * (folds_early(id) ? 1 : units_.vectors),
                      static_cast<int>(std::min<int64_t>(vectors_in(id), units_.threads))});
     }
-    exchange(all, graph_, dialect_, code_, out_);
+    exchange(all, units_.rows * units_.vectors, graph_, dialect_, code_, out_);
 
     for (const Id id : reductions) {
       const int each = folds_early(id) ? 1 : units_.vectors;

@@ -59,6 +59,14 @@ V<T> exp(V<T> x) {
          from_exponent_field<T>(parts.field - half);
 }
 
+/// The bits of exp, in fewer steps. 2^n is made larger than it is, so that it stays normal.
+template <template <class> class V, class T>
+V<T> exp_of_nonpositive(V<T> x) {
+  const auto parts =
+      split_exp<1>(no_less_than(x, by_precision<T>(-105, -746)), Ieee<T>::kBias + 65);
+  return parts.significand(kExp2Terms<T>) * parts.scale() * T(0x1p-65);
+}
+
 /// e^x - 1, for an x whose power of two is normal.
 ///
 /// With x = n ln 2 + r this is 2^n (e^r - 1) + (2^n - 1). Near zero n is 0 and r is x itself, so

@@ -20,6 +20,7 @@
   X(silu, 1)                  \
   X(gelu, 1)                  \
   X(gelu_tanh, 1)             \
+  X(exp_of_nonpositive, 1)    \
   X(hardswish, 1)             \
   X(hardsigmoid, 1)           \
   X(tanh_brief, 1)            \

@@ -17,6 +17,7 @@ namespace lanewise {
 namespace {
 
 constexpr int64_t kRun = 1024;
+constexpr int64_t kMostClasses = int64_t{1} << 32;
 enum Reduction : uint8_t { kMean, kSum, kEachRow };
 
 /// For each run: its peak; the sum of exp(logit - peak); and the target's logit, if it has that.
@@ -32,9 +33,12 @@ std::vector<Value> summarize(Value logits, Value target, Value ignore_index, Val
     z = tanh(z * (1 / softcap)) * softcap;
   }
   const Group run = Group::block(kRun);
-  const Value classes = sum(1, kRow);
+  const Value classes = sum(ops::ones_like(z), kRow);
   const Value wanted = cast(target, DType::Int64, {}, true);
-  const Value is_out_of_range = ((wanted < 0) | (wanted >= classes)) & (wanted != ignore_index);
+  // Indices of 32 bits take half the instructions to compare.
+  const Value is_wanted = cast(index(-1), DType::UInt32) == cast(wanted, DType::UInt32);
+  const Value is_out_of_range =
+      ((wanted < 0) | (wanted >= classes) | (classes > kMostClasses)) & (wanted != ignore_index);
 
   // A run may be all -inf, as masked logits are.
   const double lowest = z.dtype() == DType::Float64 ? std::numeric_limits<double>::lowest()
@@ -42,11 +46,11 @@ std::vector<Value> summarize(Value logits, Value target, Value ignore_index, Val
   const Value peak = max(amax(detach(z), run), lowest);
   const Value spoiler = where(is_out_of_range, std::numeric_limits<double>::quiet_NaN(), 1);
   std::vector<Value> summaries{peak, sum(exp(z - peak), run) * spoiler,
-                               sum(where(index(-1) == wanted, z, 0), run)};
+                               sum(where(is_wanted, z, 0), run)};
   if (!ops::is_given(smoothing)) return summaries;
   require((smoothing >= 0) & (smoothing <= 1), smoothing, "must be from 0 to 1");
   summaries.push_back(sum(peak - z, run) / classes);
-  summaries.push_back(sum(cast(1, z.dtype()), run) / classes);
+  summaries.push_back(sum(cast(ops::ones_like(z), z.dtype()), run) / classes);
   return summaries;
 }
 

@@ -41,12 +41,15 @@ std::pair<Value, Value> rms_norm(Value x, Value weight, Value eps, Value offset,
 }
 
 // A rounded mean is off by as much as a row far from zero varies. So it is only a first guess, and
-// the moments are taken about that.
+// the moments are taken about that. The center then comes in last, so that the gradient's sums need
+// not wait for it.
 Value layer_norm(Value x, Value weight, Value bias, Value eps) {
-  const Value shifted = real(x) - mean(detach(real(x)), kRow);
+  const Value share = 1 / cast(sum(ops::ones_like(x), kRow), real(x).dtype());
+  const Value shifted = real(x) - sum(detach(real(x)), kRow) * share;
   const Value center = mean(shifted, kRow);
-  const Value variance = mean(shifted * shifted, kRow) - center * center;
-  Value y = (shifted - center) * rsqrt(where(variance < 0, 0, variance) + eps);
+  const Value variance = sum(shifted * shifted, kRow) * share - center * center;
+  const Value scale = rsqrt(where(variance < 0, 0, variance) + eps);
+  Value y = shifted * scale - center * scale;
   if (weight.present() && bias.present()) return as_result_for(x, fma(y, real(weight), real(bias)));
   if (weight.present()) y = y * real(weight);
   return as_result_for(x, bias.present() ? y + real(bias) : y);

@@ -18,6 +18,9 @@ inline Value as_result_for(Value x, Value y) {
   return {y.node(), x.dtype(), y.strength()};
 }
 
+/// An int64 one for each element of `x`, which in a kernel with parts may not be the widest.
+inline Value ones_like(Value x) { return where(true, 1, cast(x, DType::Int64)); }
+
 /// Whether an optional term is there. See Parameter::drops_zero.
 inline bool is_given(Value term) { return term.present() && term.constant() != 0; }
 

@@ -14,6 +14,8 @@ constexpr int kWhole = Extents::kWhole;
 /// Pieces of a row are at least 2^8 elements wide, and rows of over 2^14 are all alike.
 constexpr int kNarrowestPiece = 8;
 constexpr int kLongRow = 15;
+/// The log2 of the threads that most devices can shuffle among.
+constexpr int kUsualSubgroup = 5;
 /// A size class holds three small numbers.
 constexpr int kDigit = 64;
 
@@ -223,10 +225,15 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
   const bool has_rows = stage.unit.height == 0 && tallest >= in_flight;
 
   const int log2_vector = log2_ceil(walk.vector);
-  if (stage.unit == Extents()) {
+  // A run of more vectors than a subgroup has threads is best held by one, as a row is.
+  const int widest_run = widths_of_blocks(stage.program.graph).second;
+  const bool is_by_runs = stage.unit == Extents() && !stage.has_columns &&
+                          widest_run > log2_vector + kUsualSubgroup && widest >= 1 << widest_run;
+  if (is_by_runs) {
+    units.extents.width = widest_run;
+  } else if (stage.unit == Extents()) {
     const int full = log2_ceil(widest);
-    const int least =
-        std::min(std::max(widths_of_blocks(stage.program.graph).second, kNarrowestPiece), full);
+    const int least = std::min(std::max(widest_run, kNarrowestPiece), full);
     const int filling =
         log2_ceil(kWorkgroup * walk.vector * (has_rows || stage.has_columns ? 1 : in_flight));
     units.extents.width =
@@ -242,10 +249,12 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
   walk.wide |= elements >= int64_t{1} << 30;
   // What is computed for each unit is computed by each of its threads, so fewer threads cost less.
   // But each vector of a row has column sums of its own, for which there are only so many
-  // registers.
-  int wanted = has_rows && stage.unit == Extents() ? 1
-               : stage.has_columns                 ? std::min(in_flight, 2)
-                                                   : in_flight;
+  // registers; and weights of its own.
+  const bool is_crowded =
+      stage.has_columns || std::ranges::count(walk.access, Access::Repeated) > 1;
+  const int wanted = has_rows && stage.unit == Extents() && !is_by_runs ? 1
+                     : is_crowded                                       ? std::min(in_flight, 2)
+                                                                        : in_flight;
   // A piece of a long unit must hold whole runs.
   const int least = std::max((1 << kShortRun) / (kWorkgroup * walk.vector), 1);
   share_unit(pieces(elements, walk.vector), wanted, std::max(most, least), units);

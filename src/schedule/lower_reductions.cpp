@@ -8,6 +8,7 @@
 namespace lanewise {
 namespace {
 
+using traced::bit_cast;
 using traced::Traced;
 
 /// Whether an element is the first of its group, which must be a block.
@@ -60,8 +61,29 @@ Id largest_float(Graph& graph, const Node& node, Scope from) {
   const FloatFormat format = float_format(node.type);
   const auto sign = static_cast<Word>(format.sign_bit());
   const auto lowest = static_cast<Word>(format.min_normal_code() - 1);
-  const Key key = largest(select(bits >= sign, ~bits, bits ^ sign) - lowest) + lowest;
+  using Signed = std::make_signed_t<Word>;
+  const auto if_negative = bit_cast<Word>(bit_cast<Signed>(bits) >> Signed{8 * sizeof(Word) - 1});
+  const Key key = largest((bits ^ (if_negative | sign)) - lowest) + lowest;
   return as_float(select(key >= sign, key ^ sign, ~key));
+}
+
+/// Whether `bound` is the largest of `x` in some group, or is raised from that.
+bool is_peak_of(const Graph& graph, Id bound, Id x) {
+  const Node& node = graph[bound];
+  if (node.op == Op::Largest) return node.in[0] == x && graph[node.in[1]].scope == Scope::element();
+  return node.op == Op::Call && static_cast<Function>(node.imm) == Function::maximum &&
+         (graph[node.in[0]].op == Op::Largest && is_peak_of(graph, node.in[0], x));
+}
+
+/// Drops what only the gradients needed, and notices the exp(x - amax(x)) of every softmax.
+Id simplified(Graph& graph, Node node) {
+  if (node.op == Op::Mul && node.imm == kDetached) return node.in[0];
+  if (node.op == Op::Call && static_cast<Function>(node.imm) == Function::exp) {
+    const Node& power = graph[node.in[0]];
+    if (power.op == Op::Sub && is_peak_of(graph, power.in[1], power.in[0]))
+      node.imm = static_cast<uint64_t>(Function::exp_of_nonpositive);
+  }
+  return graph.add(node);
 }
 
 Id lowered(Graph& graph, const Node& node) {
@@ -99,10 +121,11 @@ void lower_reductions(Trace& trace, bool keeps_totals) {
     const Node& node = trace.graph[id];
     if (is_reduction(node.op) && node.scope == Scope::call()) roots.push_back(id);
   }
+  Graph plain;
+  roots =
+      rewrite(trace.graph, roots, [&](Id, const Node& node) { return simplified(plain, node); });
   Graph graph;
-  const std::vector<Id> copies = rewrite(trace.graph, roots, [&](Id, const Node& node) {
-    // The gradients have been derived by now.
-    if (node.op == Op::Mul && node.imm == kDetached) return node.in[0];
+  const std::vector<Id> copies = rewrite(plain, roots, [&](Id, const Node& node) {
     return is_reduction(node.op) ? lowered(graph, node) : graph.add(node);
   });
   for (size_t k = 0; k < places.size(); ++k) *places[k] = copies[k];

@@ -13,8 +13,6 @@ namespace lanewise {
 namespace {
 
 constexpr int64_t kMostParts = 64;
-/// In a recording, any width that is not kAnyWidth keeps a part from being simplified away.
-constexpr int64_t kNotYetKnown = 0;
 
 void check_count(std::string_view function, int64_t count) {
   if (count < 1 || count > kMostParts)

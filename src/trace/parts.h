@@ -7,6 +7,10 @@
 
 namespace lanewise {
 
+/// The width of a recording's tensors and parts. It keeps them from being simplified away while
+/// they may still have a say in a result's.
+inline constexpr int64_t kNotYetKnown = 0;
+
 /// The elements of `x` in a window.
 Id part(Id x, const Window& window);
 /// `base`, but with `x` in a window.

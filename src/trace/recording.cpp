@@ -48,6 +48,7 @@ Signature Recording::key(const Definition& kernel, const Signature& signature, i
     const ArgumentType& type =
         signature.types[slot_of(parameter, kernel.tensors.size(), first_scalar)];
     key.types.push_back({type.form, type.dtype, false, type.constant});
+    key.types.back().width = kNotYetKnown;
   }
   return key;
 }

@@ -157,6 +157,13 @@ def test_the_loss_has_one_answer_on_any_device_in_a_list_and_in_a_kernel(device,
     assert_same_bits(kernel(put(x, device), put(target[:, None], device)), expected[:, None])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_shorter_exp_below_a_peak_has_the_bits_of_exp(device, dtype):
+    x = np.append(np.linspace(-110 if dtype == np.float32 else -750, 0, 99999, dtype=dtype), -INF)
+    x = put(x.astype(dtype), device)
+    assert_same_bits(lw.kernel(lambda x: lw.exp(x - lw.amax(x, axis=-1)))(x), lw.exp(x))
+
+
 SPECIAL_ROWS = [
     [0, -INF, 1, -INF],
     [-INF] * 4,

@@ -175,6 +175,26 @@ def test_a_row_is_summed_whole_before_it_is_split(device):
         assert_same_bits(found, expected)
 
 
+def test_a_layer_of_a_part_or_of_a_narrower_input_has_that_ones_width(device):
+    @lw.kernel
+    def kernel(x, narrow, target):
+        return tuple(
+            result
+            for each in (lw.split(x, 2)[1], narrow)
+            for result in (
+                lw.layer_norm(each),
+                lw.cross_entropy(narrow, target, reduction="none", label_smoothing=0.5),
+            )
+        )
+
+    x, target = np.random.default_rng(0).standard_normal((2, 10), np.float32), np.array([4, 5])
+    half = x[:, 5:]
+    loss = lw.cross_entropy(half, target, reduction="none", label_smoothing=0.5)[:, None]
+    found = kernel(*(put(each, device) for each in (x, half, target[:, None])))
+    for a, b in zip(found, [lw.layer_norm(half), loss] * 2, strict=True):
+        assert_same_bits(a, b)
+
+
 def test_a_part_can_be_as_wide_as_a_tensor_or_empty(device):
     kernel = lw.kernel(lambda x, table: lw.split(x, [table, -1]))
     x = np.arange(12, dtype=np.int16).reshape(2, 6)

@@ -189,6 +189,12 @@ Context::Context(const DeviceInfo& info)
   vk.GetPhysicalDeviceMemoryProperties(physical_device, &memory);
   properties = all.properties;
   largest_allocation = v11.maxMemoryAllocationSize;
+  // Vulkan 1.2 does not say which threads make up a subgroup, and some drivers choose its size by
+  // the kernel. These two always take a fixed number of neighbours.
+  const bool is_regular =
+      v12.driverID == VK_DRIVER_ID_NVIDIA_PROPRIETARY || v12.driverID == VK_DRIVER_ID_MESA_LLVMPIPE;
+  if (is_regular && (v11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT) != 0)
+    subgroup = static_cast<int>(v11.subgroupSize);
 }
 
 const std::vector<VkPhysicalDevice>& physical_devices() {

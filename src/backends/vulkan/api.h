@@ -53,6 +53,8 @@ struct Context : DeviceInfo {
   VkPhysicalDeviceVulkan12Properties v12{};
   VkPhysicalDeviceMemoryProperties memory{};
   VkDeviceSize largest_allocation = 0;
+  /// How many neighbouring threads are sure to be able to shuffle.
+  int subgroup = 1;
 
   bool is_cpu() const { return properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU; }
 };

@@ -7,8 +7,7 @@ namespace lanewise::vulkan {
 namespace {
 
 // abs and neg go through the bits, since a driver may flush in its own.
-constexpr std::string_view kPrelude = R"(#version 460
-#extension GL_EXT_buffer_reference : require
+constexpr std::string_view kPrelude = R"(#extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #extension GL_EXT_shader_8bit_storage : require
@@ -73,6 +72,10 @@ readonly restrict POINTER(8) Table { u64 words[]; };
 #define FUNCTION
 )";
 
+constexpr std::string_view kShuffles = R"(#extension GL_KHR_shader_subgroup_shuffle : require
+#define SHUFFLE subgroupShuffleXor
+)";
+
 constexpr std::string_view kOnGpus = R"(#define UNROLL [[unroll]]
 #define as_f32 uintBitsToFloat
 #define as_f64 uint64BitsToDouble
@@ -114,12 +117,14 @@ std::string with_suffixes(std::string_view source) {
 }  // namespace
 
 Source glsl(const Program& program, const Target& target) {
-  const std::string prelude = text(kPrelude, target.is_cpu ? kOnCpus : kOnGpus);
+  const std::string prelude = text("#version 460\n", target.subgroup > 1 ? kShuffles : "", kPrelude,
+                                   target.is_cpu ? kOnCpus : kOnGpus);
   Source source = print(program, {.prelude = prelude,
                                   .entry = entry,
                                   .max_inline_words = (target.push_bytes - kHeaderBytes) / 8,
                                   .native = [](const Graph&, const Node&) { return Helper(); },
-                                  .flaws = target.flaws});
+                                  .flaws = target.flaws,
+                                  .subgroup = target.subgroup});
   source.text = with_suffixes(source.text);
   return source;
 }

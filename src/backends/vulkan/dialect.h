@@ -17,6 +17,8 @@ struct Target {
   Flaws flaws{};
   int push_bytes = kLeastPushBytes;
   bool is_cpu = false;
+  /// As Dialect::subgroup.
+  int subgroup = 1;
 };
 
 Source glsl(const Program& program, const Target& target);

@@ -27,6 +27,7 @@ VulkanRuntime::VulkanRuntime(const DeviceInfo& info) : context_(info) {
   target_.push_bytes =
       std::min<uint32_t>(context_.properties.limits.maxPushConstantsSize, kMostPushBytes);
   target_.is_cpu = context_.is_cpu();
+  target_.subgroup = context_.subgroup;
   memory_.emplace(context_, queue_.emplace(context_));
   const VkPushConstantRange range{VK_SHADER_STAGE_COMPUTE_BIT, 0,
                                   static_cast<uint32_t>(target_.push_bytes)};
