@@ -223,6 +223,7 @@ class GroupedPrinter {
   /// a group's value may be computed in a loop inside its own, and is stored from there.
   Loop loop_of_end(Id id) const {
     const Node& node = graph_[id];
+    if (node.op == Op::Raise) return loop_of(id);
     return node.op == Op::Store ? std::max(loop_of(id), loop_of(node.in[0])) : Loop::Element;
   }
 
@@ -245,8 +246,8 @@ class GroupedPrinter {
         const std::string term = code_.term(node);
         out_.line("terms", id, "[j] = ", units_.has_whole_vectors ? term : masked(id, term), ";");
       } else if (node.op == Op::Raise) {
-        out_.line("if (", code_.value(node.in[2]), " && ", mover_.has_element(), ") raised", id,
-                  " = true;");
+        const std::string is_there = loop == Loop::Unit ? "has_row[u]" : mover_.has_element();
+        out_.line("if (", code_.value(node.in[2]), " && ", is_there, ") raised", id, " = true;");
       } else if (loop_of(id) != Loop::Element) {
         mover_.store_group(operand_of(id), code_.bits(node.in[0]), loop);
       } else if (is_element_store(id)) {

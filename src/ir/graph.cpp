@@ -29,7 +29,6 @@ void infer(const Graph& graph, Node& node) {
     case Op::Field:
     case Op::HostWord: node.scope = Scope::item(); break;
     case Op::Code: node.scope = {Level::Entry}; break;
-    case Op::Raise: node.scope = Scope::element(); break;
     case Op::Index: node.is_grouped = true; break;
     case Op::IndexLow:
     case Op::IndexHigh: node.is_grouped = node.imm >> kWindowShift != 0; break;
@@ -47,7 +46,8 @@ void infer(const Graph& graph, Node& node) {
       node.is_grouped = is_group;
       width = node.in[1] == kNone ? kAnyWidth : graph[node.in[1]].width;
       break;
-    case Op::Store: break;
+    case Op::Store:
+    case Op::Raise: break;
     default:
       if (!is_leaf(node.op)) node.scope = inherited;
   }

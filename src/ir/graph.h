@@ -84,7 +84,7 @@ enum class Op : uint8_t {
   // Effects.
   Skip,   // (condition): nothing else happens
   Store,  // (x); imm: the operand
-  Raise,  // (address, value, condition): written if the condition holds for any element
+  Raise,  // (address, value, condition): written if the condition holds for any element, or row
   Write,  // (address, value, condition): once for each chunk
 };
 

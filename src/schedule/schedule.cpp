@@ -64,6 +64,7 @@ Scope domain_of_assignment(const Trace& trace, const Effect& effect) {
   const Node& value = trace.graph[effect.value];
   const Node& condition = trace.graph[effect.condition];
   const std::string who = trace.label(effect.slot);
+  const Scope row = Scope::group(Extents::row());
   if (value.scope.is_column() || condition.scope.is_column()) {
     fail<ValueError>(who,
                      " takes a reduction over an axis other than the last, which is a result only");
@@ -71,14 +72,14 @@ Scope domain_of_assignment(const Trace& trace, const Effect& effect) {
   if (trace.is_scalar(effect.slot)) {
     const Node& decides = effect.is_flag ? condition : value;
     if (decides.scope.is_scalar()) return decides.depth > 0 ? decides.scope : Scope::item();
-    if (effect.is_flag) return Scope::element();
+    // A row has its value even if it has no elements.
+    if (effect.is_flag) return domain_of(condition) == row ? row : Scope::element();
     fail<ValueError>(who, " is a scalar, but its new value varies by element");
   }
   if (const auto block = trace.blocks.find(effect.slot); block != trace.blocks.end()) {
     if (value.scope.contains(Scope::group(block->second))) return Scope::group(block->second);
     fail<ValueError>(who, " has one element for each block, but its new value varies within one");
   }
-  const Scope row = Scope::group(Extents::row());
   const bool is_by_row = (trace.types[effect.slot].repeats & 1) != 0 && value.scope.contains(row);
   return is_by_row ? row : Scope::element();
 }

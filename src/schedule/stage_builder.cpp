@@ -151,8 +151,13 @@ void StageBuilder::add(const Sink& sink) {
   const bool per_item =
       trace.is_scalar(sink.slot) ? trace.types[sink.slot].per_item : sink.domain.per_item;
   const Id address = address_of(sink.slot, per_item);
-  graph_.add(sink.domain.is_scalar() ? Op::Write : Op::Raise, graph_[value].type, address, value,
-             copy(sink.condition));
+  const Id condition = copy(sink.condition);
+  const DType type = graph_[value].type;
+  if (sink.domain.is_scalar()) {
+    graph_.add(Op::Write, type, address, value, condition);
+  } else {
+    graph_.add({Op::Raise, type, {address, value, condition}, 0, local(sink.domain)});
+  }
 }
 
 void StageBuilder::add_terms(Id reduction) {

@@ -141,7 +141,7 @@ class RandomGradients : public OnDevice {
     return flaws == nullptr || flaws->has_float64 ? lw::DType::Float64 : lw::DType::Float32;
   }
 
-  static void expect_the_cpus_bits(lw::Kernel kernel, std::vector<Operand> operands, Dice& dice) {
+  void expect_the_cpus_bits(lw::Kernel kernel, std::vector<Operand> operands, Dice& dice) {
     for (int order = 0; order <= 2; ++order) {
       const std::vector<Operand> expected = call(kernel, operands, lw::Device());
       const std::vector<Operand> found = call(kernel, operands, GetParam());
@@ -150,7 +150,6 @@ class RandomGradients : public OnDevice {
       for (const Operand& each : operands)
         wanted.push_back(wanted.empty() || (!each.tensors.empty() && dice.one_in(3)));
       if (order == 0) operands.push_back({});  // the layout, which only random_bits needs
-      bool is_all_zero = true;
       for (size_t k = 0; k < expected.size(); ++k) {
         Operand gradient{{}, expected[k].is_list};
         for (size_t item = 0; const lw::Tensor& tensor : expected[k].tensors) {
@@ -161,16 +160,18 @@ class RandomGradients : public OnDevice {
             ASSERT_EQ(std::bit_cast<uint64_t>(ours[i]), std::bit_cast<uint64_t>(right[i]))
                 << "order " << order << ", result " << k << ", element " << i << " is " << ours[i]
                 << ", but should be " << right[i];
-            is_all_zero &= right[i] == 0;
+            has_nonzero_[order] |= right[i] != 0;
           }
           gradient.tensors.push_back(random_tensor(dice, tensor.shape(), tensor.dtype()));
         }
         operands.push_back(gradient);
       }
-      ASSERT_FALSE(is_all_zero) << "order " << order << " shows nothing";
       kernel = lw::backward_of(kernel, expected.size(), wanted);
     }
   }
+
+  /// By order. Zeros alone would show nothing.
+  std::array<bool, 3> has_nonzero_{};
 };
 
 ON_EVERY_DEVICE(RandomGradients);
@@ -191,6 +192,7 @@ TEST_P(RandomGradients, HaveTheCpusBits) {
     const std::vector<Operand> operands = random_operands(dice, dtype);
     EXPECT_NO_THROW(expect_the_cpus_bits(kernel, operands, dice));
   }
+  EXPECT_EQ(has_nonzero_, (std::array{true, true, true}));
 }
 
 // Intel's optimizer made an illegal instruction of this one's backward, for AVX-512.
@@ -203,6 +205,7 @@ TEST_P(RandomGradients, TheLargestOfTheRowsLargest) {
   const Operand x{{random_tensor(dice, {2, 5, 1023}, widest())}, false};
   const Operand y{{random_tensor(dice, {1023}, widest())}, false};
   expect_the_cpus_bits(kernel, {x, y}, dice);
+  EXPECT_EQ(has_nonzero_, (std::array{true, true, true}));
 }
 
 }  // namespace

@@ -357,6 +357,20 @@ def test_other_dtypes(device, dtype):
     assert_all_same(found, (total, x.max(-1, keepdims=True), x.min(0, keepdims=True)))
 
 
+@pytest.mark.parametrize("shape", [(3, 0), (0, 3), (0, 0), (5, 3), (3, 20_000)], ids=str)
+def test_a_flag_sees_each_row_and_no_other(device, shape):
+    @lw.kernel
+    def check(x, *, flag):
+        lw.raise_if(lw.sum(x, axis=-1) == 0, flag)
+
+    x = np.ones(shape, F32)
+    for _ in range(2):
+        flag = scalar(0, device)
+        check(put(x, device), flag=flag)
+        assert_all_same([flag], [F32((x.sum(-1) == 0).any())])
+        x[-1:] = 0
+
+
 @pytest.mark.parametrize("width", [70, 20_000])
 def test_effects_beside_groups(device, width):
     @lw.kernel

@@ -56,7 +56,7 @@ Phase build_phase(const Graph& graph, int width, Wanted& wanted, Target target) 
 GroupedRoutine::Phases build_phases(const Graph& graph, const Sweep& sweep, Target target) {
   Wanted wanted;
   for (const Id end : sweep.ends) {
-    wanted[graph[end].op == Op::Store ? width_of(graph[end]) : 0].push_back(
+    wanted[is_reduction(graph[end].op) ? 0 : width_of(graph[end])].push_back(
         {input_of(graph, end), end});
   }
   GroupedRoutine::Phases phases;
@@ -86,7 +86,8 @@ GroupedRoutine compile_grouped(const Program& program, Target target) {
       routine.reductions[id] = {fold_for(target, node.op, node.type),
                                 accumulate_for(target, node.op, node.type)};
     }
-    routine.has_units |= (is_reduction(node.op) || node.op == Op::Store) && is_long(id);
+    routine.has_units |=
+        (is_reduction(node.op) || node.op == Op::Store || node.op == Op::Raise) && is_long(id);
   }
   for (const Pass& pass : passes_of(graph, is_long)) {
     routine.passes.emplace_back();

@@ -257,7 +257,8 @@ bool GroupedInterpreter::is_element_store(Id end) const {
 void GroupedInterpreter::end_sweep(Id end, std::byte* values) {
   const Node& node = graph_[end];
   if (is_reduction(node.op)) return reduce(end, values);
-  if (node.op == Op::Raise) return raise_flag(node, values, tile_.rows * tile_.columns, scalars_);
+  if (node.op == Op::Raise)
+    return raise_flag(node, values, tile_.rows * tile_.values(width_of(node)), scalars_);
   if (graph_[node.in[0]].scope.is_column()) return add_to_columns(end, values);
   // A unit's value is stored last, since it may take the place of one that each tile loads.
   const bool is_due =
