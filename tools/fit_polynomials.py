@@ -157,6 +157,30 @@ FITS = [
         lambda f: f**2 / mp.log1p(f),
     ),
     Fit(
+        "kAtanh",
+        "2 atanh(t) = t (2 + s (2/3 + s P(s))), s = t^2",
+        {"float": 2, "double": 7},
+        (0, 0.0295),
+        lambda s: (2 * mp.atanh(mp.sqrt(s)) / mp.sqrt(s) - 2 - 2 * s / 3) / s**2,
+        lambda s: s**2 / 2,
+    ),
+    Fit(
+        "kSin",
+        "sin(r) = r + r s P(s), s = r^2",
+        {"float": 2, "double": 5},
+        (0, 0.69),
+        lambda s: (mp.sinc(mp.sqrt(s)) - 1) / s,
+        lambda s: s / mp.sinc(mp.sqrt(s)),
+    ),
+    Fit(
+        "kCos",
+        "cos(r) = 1 + s P(s), s = r^2",
+        {"float": 3, "double": 6},
+        (0, 0.69),
+        lambda s: (mp.cos(mp.sqrt(s)) - 1) / s,
+        lambda s: s / mp.cos(mp.sqrt(s)),
+    ),
+    Fit(
         "kTanh",
         "tanh(r) = r (1 + s P(s)), s = r^2",
         {"float": 1, "double": 5},
@@ -242,6 +266,14 @@ def declare(name: str, formula: str, tables: dict[str, Sequence[float]]) -> Iter
         yield f"template <> inline constexpr auto {name}Terms<double> = {array('double')};"
 
 
+def two_over_pi(width: int, count: int) -> str:
+    """The first words of 2 / pi, from a word of zeros before the point."""
+    with mp.workprec(width * count + 64):
+        bits = int(mp.ldexp(2 / mp.pi, width * (count - 1)))
+    words = (f"{bits >> width * k & 2**width - 1:#0{width // 4 + 2}x}" for k in range(count)[::-1])
+    return f"std::array<std::uint{width}_t, {count}>{{{', '.join(words)}}}"
+
+
 def main() -> None:
     mp.mp.dps = 40
     lines = ["// Written by tools/fit_polynomials.py; do not edit. The constant term comes first."]
@@ -252,6 +284,11 @@ def main() -> None:
         lines += declare(f"{fit.name}Numerator", f"P in {fit.formula}", {"float": p})
         lines += declare(f"{fit.name}Denominator", "Its Q", {"float": q})
     lines.append(f"\ninline constexpr float kGeluIntercept = {GELU_INTERCEPT!s}f;")
+    lines += [
+        "\n// The bits of 2 / pi, from one word before the point, as far as any T needs them.",
+        f"template <class T> inline constexpr auto kTwoOverPiWords = {two_over_pi(32, 8)};",
+        f"template <> inline constexpr auto kTwoOverPiWords<double> = {two_over_pi(64, 20)};",
+    ]
     OUTPUT.write_text("\n".join(lines) + "\n")
     subprocess.run(["clang-format", "-i", OUTPUT], check=True)
 

@@ -89,4 +89,27 @@ Value tanh(Value x);
 OperandResults tanh(const Operand& x, const OperandOptions& options = {});
 void tanh_(const Operand& x, const Options& options = {});
 
+/// log(1 + e^(beta x)) / beta, or x where beta * x > threshold.
+Value softplus(Value x, Value beta = 1.0, Value threshold = 20.0);
+OperandResults softplus(const Operand& x, const Argument& beta = 1.0,
+                        const Argument& threshold = 20.0, const OperandOptions& options = {});
+void softplus_(const Operand& x, const Argument& beta = 1.0, const Argument& threshold = 20.0,
+               const Options& options = {});
+
+/// x where x > 0, and alpha (e^x - 1) elsewhere.
+Value elu(Value x, Value alpha = 1.0);
+OperandResults elu(const Operand& x, const Argument& alpha = 1.0,
+                   const OperandOptions& options = {});
+void elu_(const Operand& x, const Argument& alpha = 1.0, const Options& options = {});
+
+/// x * tanh(softplus(x))
+Value mish(Value x);
+OperandResults mish(const Operand& x, const OperandOptions& options = {});
+void mish_(const Operand& x, const Options& options = {});
+
+/// log(sigmoid(x))
+Value logsigmoid(Value x);
+OperandResults logsigmoid(const Operand& x, const OperandOptions& options = {});
+void logsigmoid_(const Operand& x, const Options& options = {});
+
 }  // namespace lanewise

@@ -93,12 +93,18 @@ Value max(Value a, Value b);
 Value abs(Value x);
 /// -1, 0 or 1; NaN for NaN.
 Value sign(Value x);
+/// |x| with the sign of `other`. A NaN that the body has computed counts as positive.
+Value copysign(Value x, Value other);
 Value isnan(Value x);
+Value isinf(Value x);
 Value isfinite(Value x);
+/// Replaces NaN and the infinities, which by default become the ends of the range of x's dtype.
+Value nan_to_num(Value x, Value nan = 0.0, Value posinf = {}, Value neginf = {});
 /// To the nearest integer, ties to even.
 Value round(Value x);
 Value floor(Value x);
 Value ceil(Value x);
+Value trunc(Value x);
 
 /// a * b + c, rounded once. Nothing else is ever fused.
 Value fma(Value a, Value b, Value c);
@@ -107,8 +113,15 @@ Value lerp(Value start, Value end, Value weight);
 Value sqrt(Value x);
 Value rsqrt(Value x);
 Value exp(Value x);
+Value exp2(Value x);
 Value expm1(Value x);
 Value log(Value x);
+Value log2(Value x);
+Value log1p(Value x);
+/// For floats, with C's special cases. Integers wrap, and a fraction that they give is zero.
+Value pow(Value x, Value exponent);
+Value sin(Value x);
+Value cos(Value x);
 Value erf(Value x);
 
 /// One rounding: toward zero by default for an integer result, and nearest-even otherwise.

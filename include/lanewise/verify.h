@@ -79,8 +79,22 @@ enum class Function : uint8_t {
   Expm1,
   Log,
   Erf,
+  Exp2,
+  Log2,
+  Log1p,
+  Sin,
+  Cos,
+  Softplus,  // a = beta, b = threshold
+  Elu,       // a = alpha
+  Mish,
+  Logsigmoid,
+  Trunc,
+  Isinf,     // gives 0 or 1 in the input's type
+  NanToNum,  // a = nan, b = posinf; -inf gives the type's lowest value
+  Copysign,  // a = the second operand, which a sweep varies
+  Pow,       // the same
 };
-inline constexpr int kFunctionCount = 19;
+inline constexpr int kFunctionCount = 33;
 
 std::string_view name(Function function);
 
@@ -211,7 +225,7 @@ struct Screening {
 /// Otherwise, or if it gives nothing, every result is validated.
 using Screen = std::function<std::optional<Screening>(const Batch& run)>;
 
-/// For a float32 `function_sweep` that keeps its reference and its validator.
+/// For a float32 `function_sweep` of one operand that keeps its reference and its validator.
 Screen float32_screen(const Call& call);
 
 struct Sweep {

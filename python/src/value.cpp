@@ -16,24 +16,21 @@ using namespace nb::literals;
 using Unary = Value (*)(Value);
 using Binary = Value (*)(Value, Value);
 
-constexpr const char* kPowers =
-    "** takes a constant exponent that is an integer, 0.5 or -0.5; for other powers of a positive "
-    "base use exp(log(base) * exponent)";
-
 Value whole_power(Value x, uint64_t exponent) {
   if (exponent == 1) return x;
   const Value half = whole_power(x, exponent / 2);
   return exponent % 2 == 0 ? half * half : half * half * x;
 }
 
+/// A constant integer makes a product, and 0.5 or -0.5 a root.
 Value power(Value x, nb::handle exponent) {
   constexpr double kLargest = 0x1p53;
   const std::optional<Scalar> scalar = to_scalar(exponent);
-  if (!scalar || exponent.is_none()) throw TypeError(kPowers);
+  if (!scalar || exponent.is_none()) return pow(x, to_value(exponent));
   const auto n = static_cast<double>(nb::float_(exponent));
   if (n == 0.5) return sqrt(x);
   if (n == -0.5) return rsqrt(x);
-  if (n != std::floor(n) || std::abs(n) >= kLargest) throw ValueError(kPowers);
+  if (n != std::floor(n) || std::abs(n) >= kLargest) return pow(x, to_value(exponent));
 
   x = promote(x, is_float(scalar->dtype) ? Value(1.0) : Value(1));
   if (n == 0) return where(true, 1, x);
@@ -80,8 +77,11 @@ void bind_operators(nb::module_& module) {
   unary("__round__", round);
   unary("__floor__", floor);
   unary("__ceil__", ceil);
+  unary("__trunc__", trunc);
   type.def("__pow__", power, "exponent"_a.none());
-  type.def("__rpow__", [](Value, nb::handle) -> Value { throw TypeError(kPowers); });
+  type.def(
+      "__rpow__", [](Value exponent, nb::handle x) { return pow(to_value(x), exponent); },
+      "x"_a.none());
 
   type.def("__bool__", [](Value x) { return static_cast<bool>(x); });
   for (const char* name : {"__float__", "__index__"}) {

@@ -1,6 +1,6 @@
 #include "autodiff/slopes.h"
 
-#include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "trace/trace.h"
@@ -21,10 +21,9 @@ struct Logistic {
 };
 
 /// Far out a gate's slope is exactly zero, and must not meet an infinite x.
-Value within_tails(Value x) {
-  constexpr double kFar = 1e4;
-  return call(Function::clamp, x, -kFar, kFar);
-}
+constexpr double kFar = 1e4;
+
+Value within_tails(Value x) { return call(Function::clamp, x, -kFar, kFar); }
 
 Value silu_slope(Value x) {
   const Logistic gate(x);
@@ -42,6 +41,23 @@ Value gelu_tanh_slope(Value x) {
   constexpr double kCubic = 0.044715 * kLinear;
   const Logistic gate(x * fma(x * x, kCubic, kLinear));
   return fma(x * fma(x * x, 3 * kCubic, kLinear), gate.slope, gate.value);
+}
+
+/// With e = exp(x) and n = e (e + 2), the gate is n / (n + 2).
+Value mish_slope(Value x) {
+  constexpr double kOpen = 40;  // The gate is 1 from here on, and n is still finite.
+  x = call(Function::clamp, x, -kFar, kOpen);
+  const Value e = exp(x);
+  const Value n = e * (e + 2);
+  return fma(4 * x, (e / (n + 2)) * ((e + 1) / (n + 2)), n / (n + 2));
+}
+
+/// As in PyTorch, x^0 has no slope in x, and 0^y none in y unless y is negative.
+Shares through_pow(Value g, Value power, Value x, Value y) {
+  // Only where 1 / x is not finite, so that elsewhere the slope's own slope in y is right.
+  const Value is_flat = (y == 0) & !(abs(x) >= std::numeric_limits<float>::min());
+  return {g * (y * pow(x, where(is_flat, 0, y - 1))),
+          g * (power * log(where((x == 0) & (y >= 0), 1, x)))};
 }
 
 /// For an x that gives way to a bound where it is `beyond` it.
@@ -72,6 +88,14 @@ Shares through_call(Function function, Value g, Value y, const Shares& in, Tie t
     case Function::exp: return {g * y};
     case Function::expm1: return {g * exp(x)};
     case Function::log: return {g / x};
+    case Function::exp2: return {g * (y * std::numbers::ln2)};
+    case Function::log2: return {g * std::numbers::log2e / x};
+    case Function::log1p: return {g / (1 + x)};
+    case Function::pow: return through_pow(g, y, x, b);
+    case Function::sin: return {g * cos(x)};
+    case Function::cos: return {g * -sin(x)};
+    case Function::softplus: return {g * Logistic(x).value};
+    case Function::mish: return {g * mish_slope(x)};
     case Function::erf: return {g * (exp(-x * x) * (2 * std::numbers::inv_sqrtpi))};
     case Function::tanh:
     case Function::tanh_brief: return {g * (4 * Logistic(x + x).slope)};
@@ -89,12 +113,7 @@ Shares through_call(Function function, Value g, Value y, const Shares& in, Tie t
 
 /// A rounding passes the gradient on. Saturation is a clamp.
 Value through_cast(Value g, Value x, CastSpec spec) {
-  if (!spec.saturate) return g;
-  const FloatFormat format = float_format(spec.to);
-  const uint64_t unit = format.min_normal_code();
-  const double largest = std::ldexp(static_cast<double>(unit + format.largest_code() % unit),
-                                    format.max_exponent() - format.mantissa_bits);
-  return where(abs(x) > largest, 0, g);
+  return spec.saturate ? where(abs(x) > largest_value(spec.to), 0, g) : g;
 }
 
 }  // namespace

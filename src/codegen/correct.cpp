@@ -28,11 +28,6 @@ bool is_sizable(const Graph& graph, Id id) {
 }
 
 template <class T>
-Id seldom(Mask condition, Traced<T> slow, Traced<T> fast) {
-  return Target::graph().add({Op::Select, dtype_of<T>, {condition.id, slow.id, fast.id}, kSeldom});
-}
-
-template <class T>
 Id corrected_fma(Traced<T> a, Traced<T> b, Traced<T> c, FloatFlaws flaws, Context context) {
   const Exact<T> exact(!flaws.is_inexact(Op::Fma));
   if (context == Context::Anything && flaws.is_inexact(Op::Fma)) {
@@ -44,7 +39,7 @@ Id corrected_fma(Traced<T> a, Traced<T> b, Traced<T> c, FloatFlaws flaws, Contex
   if (context == Context::Anything) {
     for (const Traced<T>& x : {a, b, c}) is_risky = is_risky | Exact<T>::is_subnormal(x);
   }
-  return seldom(is_risky, exact.multiply_add(a, b, c), fast);
+  return seldom(is_risky, exact.multiply_add(a, b, c), fast).id;
 }
 
 template <class T>
@@ -84,16 +79,17 @@ Id corrected(const Node& node, FloatFlaws flaws, Context context) {
       if (!flushes(Op::Add) || has_sizable) return kNone;
       return seldom((abs(a) < kSmall) & (abs(b) < kSmall),
                     Exact<T>::add_small(a, node.op == Op::Add ? b : -b),
-                    F::make(node.op, a.id, b.id));
+                    F::make(node.op, a.id, b.id))
+          .id;
     case Op::Mul:
-      return flushes(Op::Mul) ? seldom(!(abs(a * b) >= kSmall), exact.multiply(a, b), a * b)
+      return flushes(Op::Mul) ? seldom(!(abs(a * b) >= kSmall), exact.multiply(a, b), a * b).id
                               : kNone;
     case Op::Div: {
       if (!flaws.has(Op::Div)) return kNone;
       if (flaws.is_inexact(Op::Div)) return exact.divide(a, b).id;
       const Mask is_ordinary =
           (abs(a / b) >= kSmall) & (abs(a / b) <= std::numeric_limits<T>::max());
-      return seldom(!is_ordinary, exact.divide(a, b), a / b);
+      return seldom(!is_ordinary, exact.divide(a, b), a / b).id;
     }
     case Op::Fma:
       return flaws.has(Op::Fma) ? corrected_fma(a, b, operand(2), flaws, context) : kNone;

@@ -77,6 +77,18 @@ class Traced {
   Traced(Existing /*tag*/, Id node) : id(node) {}
 };
 
+/// A select whose first choice a printer may put in a branch.
+template <class T>
+Traced<T> seldom(Mask condition, Traced<T> slow, Traced<T> fast) {
+  return Traced<T>::of(
+      Target::graph().add({Op::Select, dtype_of<T>, {condition.id, slow.id, fast.id}, kSeldom}));
+}
+
+template <auto Slow, class T>
+Traced<T> seldom(Mask condition, Traced<T> x, Traced<T> usual) {
+  return seldom(condition, Slow(x), usual);
+}
+
 template <class To, class From>
 Traced<To> bit_cast(Traced<From> x) {
   return Traced<To>::of(x.id);

@@ -71,6 +71,42 @@ V<float> silu_brief(V<float> x) {
   return over_one_plus(x, power, kExp2BriefTerms);
 }
 
+/// log(1 + e^(x + lost)), where `lost` is what the rounding of x has lost. Worst error: @softplus.
+///
+/// That is relu(x) + log(1 + e^-|x|), and the power needs only one cut to suit log's polynomial.
+template <template <class> class V, class T>
+V<T> softplus(V<T> x, V<T> lost) {
+  const auto is_positive = x > T(0);
+  const V<T> exponent = no_less_than(-abs(x), kExpUnderflow<T>);
+  lost = select(exponent > kExpUnderflow<T>, lost, V<T>(T(0)));
+  auto parts = split_exp<1>(exponent, 2 * Ieee<T>::kBias);
+  parts.fraction = fma(select(is_positive, -lost, lost), V<T>(kLog2e<T>), parts.fraction);
+  const V<T> power = scaled_by_halves(parts.significand(kExp2Terms<T>), parts.field);
+
+  const auto is_halved = power > T(0.414);
+  const LogParts<V, T> sum{select(is_halved, V<T>(T(1)), V<T>(T(0))),
+                           select(is_halved, (power - T(1)) * T(0.5), power)};
+  const V<T> tail = sum.log();
+  return select(is_positive, x + (tail + lost), tail);
+}
+
+/// Worst error: @mish.
+///
+/// x tanh(log(1 + e^x)) is x / (w + 1 / (4 w)), with w = e^-x + 1/2. Far below zero only e^-x
+/// counts. There it is scaled down, and the quotient with it, so that it cannot overflow.
+template <template <class> class V, class T>
+V<T> mish(V<T> x) {
+  using Bits = typename Ieee<T>::Bits;
+  x = no_less_than(x, by_precision<T>(-120, -752));
+  const auto is_far = x < by_precision<T>(-64, -128);
+  auto power = split_exp<-1>(capped_by_bits(x, T(40)));
+  power.field = select(is_far, power.field - Bits{64}, power.field);
+  const V<T> significand = power.significand(kExp2Terms<T>);
+  const V<T> w = fma(power.scale(), significand, V<T>(T(0.5)));
+  const V<T> quotient = x / fma(power.scale(), significand, T(0.25) / w + T(0.5));
+  return select(is_far, quotient * T(0x1p-64), quotient);
+}
+
 /// x (1 + tanh u) / 2 with u = sqrt(2 / pi) (x + 0.044715 x^3), written as x / (1 + e^-2u), which
 /// does not cancel for negative x.
 template <template <class> class V, class T, class Terms>

@@ -1,10 +1,11 @@
-// What the approximations share: a float's layout, polynomials and cheap clamps.
+// What the approximations share: a float's layout, polynomials, cheap clamps and pairs.
 
 template <class T>
 struct Ieee {
   using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
   using SignedBits = std::make_signed_t<Bits>;
 
+  static constexpr int kWidth = 8 * sizeof(T);
   static constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
   static constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
   static constexpr Bits kSign = std::bit_cast<Bits>(T(-0.0));
@@ -62,8 +63,49 @@ V<T> with_sign_of(V<T> magnitude, V<T> x) {
   return bit_cast<T>(bit_cast<Bits>(magnitude) | (bit_cast<Bits>(x) & Ieee<T>::kSign));
 }
 
+/// -x if the top bit of `bits` is set, otherwise x.
+template <template <class> class V, class T, class Bits>
+V<T> flipped_by(V<T> x, V<Bits> bits) {
+  return bit_cast<T>(bit_cast<Bits>(x) ^ (bits & Ieee<T>::kSign));
+}
+
+/// A power of two, with the low bits of `digits` for its fraction.
+template <class T, template <class> class V, class Bits>
+V<T> with_digits(T power, V<Bits> digits) {
+  constexpr Bits kFraction = (Bits{1} << Ieee<T>::kFractionBits) - 1;
+  return bit_cast<T>((digits & kFraction) | std::bit_cast<Bits>(power));
+}
+
 /// The float whose exponent field is the low bits of `field`, and whose fraction is zero.
 template <class T, template <class> class V, class Bits>
 V<T> from_exponent_field(V<Bits> field) {
   return bit_cast<T>(field << Bits{Ieee<T>::kFractionBits});
 }
+
+/// high + low, where `low` is what `high` has lost. It has nearly twice the digits of T.
+template <template <class> class V, class T>
+struct Pair {
+  V<T> high;
+  V<T> low;
+
+  Pair times(V<T> factor) const {
+    const V<T> product = high * factor;
+    return {product, fma(low, factor, fma(high, factor, -product))};
+  }
+
+  Pair times(const Pair& factor) const {
+    const Pair product = times(factor.high);
+    return {product.high, fma(high, factor.low, product.low)};
+  }
+
+  /// For a term that is no larger than this, unless this is zero.
+  Pair plus_smaller(V<T> term) const {
+    const V<T> sum = high + term;
+    return {sum, (term - (sum - high)) + low};
+  }
+
+  Pair plus_smaller(const Pair& term) const {
+    const Pair sum = plus_smaller(term.high);
+    return {sum.high, sum.low + term.low};
+  }
+};

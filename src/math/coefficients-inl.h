@@ -58,6 +58,34 @@ inline constexpr auto kLog1pTerms<double> = std::array{-0.5,
                                                        0.056835272104921036,
                                                        -0.02414621818019881};
 
+// 2 atanh(t) = t (2 + s (2/3 + s P(s))), s = t^2. Fitted by tools/fit_polynomials.py.
+template <class T>
+inline constexpr auto kAtanhTerms = std::array{0.40000153f, 0.28547075f, 0.23420256f};
+template <>
+inline constexpr auto kAtanhTerms<double> =
+    std::array{0.39999999999999974, 0.28571428571447044, 0.2222222221706992,  0.18181818927176557,
+               0.15384553016828098, 0.13336464764298045, 0.11671845986458664, 0.12013618426150836};
+
+// sin(r) = r + r s P(s), s = r^2. Fitted by tools/fit_polynomials.py.
+template <class T>
+inline constexpr auto kSinTerms = std::array{-0.1666665f, 0.008331838f, -0.00019473334f};
+template <>
+inline constexpr auto kSinTerms<double> =
+    std::array{-0.16666666666666596,   0.0083333333333137,     -0.0001984126982298619,
+               2.7557311384263424e-06, -2.505040648516861e-08, 1.587698753370354e-10};
+
+// cos(r) = 1 + s P(s), s = r^2. Fitted by tools/fit_polynomials.py.
+template <class T>
+inline constexpr auto kCosTerms = std::array{-0.5f, 0.041666638f, -0.001388695f, 2.4392022e-05f};
+template <>
+inline constexpr auto kCosTerms<double> = std::array{-0.5,
+                                                     0.04166666666666652,
+                                                     -0.0013888888888860624,
+                                                     2.4801587281355906e-05,
+                                                     -2.755731208992827e-07,
+                                                     2.0875426916997757e-09,
+                                                     -1.1344859630781535e-11};
+
 // tanh(r) = r (1 + s P(s)), s = r^2. Fitted by tools/fit_polynomials.py.
 template <class T>
 inline constexpr auto kTanhTerms = std::array{-0.33331266f, 0.13110264f};
@@ -112,3 +140,15 @@ inline constexpr auto kGeluDenominatorTerms =
     std::array{1.0f, -0.5472704f, 0.13441175f, -0.012196736f};
 
 inline constexpr float kGeluIntercept = 1.1511041f;
+
+// The bits of 2 / pi, from one word before the point, as far as the largest T needs them.
+template <class T>
+inline constexpr auto kTwoOverPiWords = std::array<std::uint32_t, 8>{
+    0x00000000, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab};
+template <>
+inline constexpr auto kTwoOverPiWords<double> = std::array<std::uint64_t, 20>{
+    0x0000000000000000, 0xa2f9836e4e441529, 0xfc2757d1f534ddc0, 0xdb6295993c439041,
+    0xfe5163abdebbc561, 0xb7246e3a424dd2e0, 0x06492eea09d1921c, 0xfe1deb1cb129a73e,
+    0xe88235f52ebb4484, 0xe99c7026b45f7e41, 0x3991d639835339f4, 0x9c845f8bbdf9283b,
+    0x1ff897ffde05980f, 0xef2f118b5a0a6d1f, 0x6d367ecf27cb09b7, 0x4f463f669e5fea2d,
+    0x7527bac7ebe5f17b, 0x3d0739f78a5292ea, 0x6bfb5fb11f8d5d08, 0x56033046fc7b6bab};

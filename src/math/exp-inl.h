@@ -1,4 +1,4 @@
-// exp and expm1, and the argument reductions that the activations borrow.
+// exp, exp2 and expm1, and the argument reductions that the activations borrow.
 
 // Each constant is a rounded value and what that rounding lost.
 template <class T>
@@ -13,6 +13,18 @@ inline constexpr T kLn2Rest = by_precision<T>(-1.9046542e-9f, 2.3190468138462996
 /// e^x overflows here, while x log2(e) still rounds to the exponent of infinity.
 template <class T>
 inline constexpr T kExpOverflow = by_precision<T>(89, 710);
+
+/// e^x rounds to zero here.
+template <class T>
+inline constexpr T kExpUnderflow = by_precision<T>(-105, -746);
+
+/// x 2^n, for a `field` of n plus two biases. 2^n is applied as two normal halves, so that the last
+/// product alone rounds a subnormal result or overflows.
+template <template <class> class V, class T, class Bits>
+V<T> scaled_by_halves(V<T> x, V<Bits> field) {
+  const V<Bits> half = field >> Bits{1};
+  return x * from_exponent_field<T>(half) * from_exponent_field<T>(field - half);
+}
 
 /// 2^(n + fraction), for an integer n and |fraction| <= 1/2.
 template <template <class> class V, class T>
@@ -46,17 +58,19 @@ Exp2Parts<V, T> split_exp(V<T> x, int bias = Ieee<T>::kBias) {
 }
 
 /// Worst error: 1.1 ULP in float32, 1.0 in float64.
-///
-/// 2^n is applied as two normal halves, so that the last product alone rounds a subnormal result
-/// or overflows. Each half takes one of the two biases.
 template <template <class> class V, class T>
 V<T> exp(V<T> x) {
-  using Bits = typename Ieee<T>::Bits;
-  x = no_more_than(no_less_than(x, by_precision<T>(-105, -746)), kExpOverflow<T>);
+  x = no_more_than(no_less_than(x, kExpUnderflow<T>), kExpOverflow<T>);
   const auto parts = split_exp<1>(x, 2 * Ieee<T>::kBias);
-  const V<Bits> half = parts.field >> Bits{1};
-  return parts.significand(kExp2Terms<T>) * from_exponent_field<T>(half) *
-         from_exponent_field<T>(parts.field - half);
+  return scaled_by_halves(parts.significand(kExp2Terms<T>), parts.field);
+}
+
+/// Exact at the integers. Worst error: @exp2.
+template <template <class> class V, class T>
+V<T> exp2(V<T> x) {
+  x = no_more_than(no_less_than(x, by_precision<T>(-151, -1076)), T(Ieee<T>::kBias + 1));
+  const auto parts = split_exp2(x, V<T>(T(1)), 2 * Ieee<T>::kBias);
+  return scaled_by_halves(parts.significand(kExp2Terms<T>), parts.field);
 }
 
 /// The bits of exp, in fewer steps. 2^n is made larger than it is, so that it stays normal.

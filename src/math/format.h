@@ -1,6 +1,7 @@
 // What a conversion needs to know about each element type.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "lanewise/dtype.h"
@@ -56,6 +57,13 @@ constexpr FloatFormat float_format(DType type) {
 /// The float32 bits of a normal code of a narrower format, read as a finite number.
 constexpr uint32_t float32_bits_of(FloatFormat format, uint64_t code) {
   return static_cast<uint32_t>(code << (23 - format.mantissa_bits)) + ((127 - format.bias) << 23);
+}
+
+/// The largest finite value of a float type.
+constexpr double largest_value(DType type) {
+  const FloatFormat format = float_format(type);
+  const uint64_t rebias = static_cast<uint64_t>(1023 - format.bias) << 52;
+  return std::bit_cast<double>((format.largest_code() << (52 - format.mantissa_bits)) + rebias);
 }
 
 /// The bits that an element occupies.

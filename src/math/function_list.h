@@ -23,6 +23,14 @@
   X(exp_of_nonpositive, 1)    \
   X(hardswish, 1)             \
   X(hardsigmoid, 1)           \
+  X(exp2, 1)                  \
+  X(log2, 1)                  \
+  X(log1p, 1)                 \
+  X(pow, 2)                   \
+  X(sin, 1)                   \
+  X(cos, 1)                   \
+  X(softplus, 2)              \
+  X(mish, 1)                  \
   X(tanh_brief, 1)            \
   X(sigmoid_brief, 1)         \
   X(silu_brief, 1)            \

@@ -18,6 +18,13 @@ Value magnitude(Value x) {
   return cast(abs(cast(x, compute_type(x.dtype()))), word_type(x.dtype()));
 }
 
+/// `x` as the float that it and its parameter promote to.
+Value real(Value x, Value parameter) {
+  parameter.node();
+  const Promoted type = float_type(common_type(x, parameter));
+  return type.holding(operand(x, type));
+}
+
 /// gelu's choice: 0 for erf, and 1 for tanh.
 int approximation(std::string_view word) {
   static const ops::Parameter& approximate = ops::find("gelu").parameters[1];
@@ -30,7 +37,7 @@ Value gelu_by(Value x, int approximation) {
 
 }  // namespace
 
-// On a kernel's values. For floats each is one named node.
+// On a kernel's values. For floats most are one named node.
 
 Value clamp(Value x, Value min, Value max) { return with_tie(Tie::X, bounded(x, min, max)); }
 
@@ -77,6 +84,23 @@ Value silu(Value x) { return call(Function::silu, x); }
 Value sigmoid(Value x) { return call(Function::sigmoid, x); }
 Value tanh(Value x) { return call(Function::tanh, x); }
 Value gelu(Value x, std::string_view approximate) { return gelu_by(x, approximation(approximate)); }
+Value mish(Value x) { return call(Function::mish, x); }
+Value logsigmoid(Value x) { return -call(Function::softplus, -real(x, 1), 0); }
+
+Value softplus(Value x, Value beta, Value threshold) {
+  constexpr int kLinear = 40;  // From here on the result is x, to the last bit.
+  x = real(x, beta);
+  const Value scaled = x * beta;
+  // The tail would magnify the product's rounding up to 700 times.
+  const Value smooth = call(Function::softplus, scaled, fma(x, beta, -scaled)) / beta;
+  return where(scaled > min(threshold, kLinear), x, smooth);
+}
+
+Value elu(Value x, Value alpha) {
+  x = real(x, alpha);
+  // The branch that is not taken must not overflow, or its slope would be NaN.
+  return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)));
+}
 
 std::vector<ops::Operation> ops::activations() {
   using enum Parameter::Kind;
@@ -140,6 +164,16 @@ std::vector<ops::Operation> ops::activations() {
        .parameters = {x},
        .formula = unary(tanh),
        .range = Range{-1, 1}},
+      {"softplus",
+       "log(1 + exp(beta * x)) / beta, or x where beta * x > threshold.",
+       {x, {"beta", Scalar, 1.0}, {"threshold", Scalar, 20.0}},
+       ternary(softplus)},
+      {"elu",
+       "x where x > 0, and alpha * (exp(x) - 1) elsewhere.",
+       {x, {"alpha", Scalar, 1.0}},
+       binary(elu)},
+      {"mish", "x * tanh(softplus(x))", {x}, unary(mish)},
+      {"logsigmoid", "log(sigmoid(x))", {x}, unary(logsigmoid)},
   };
   for (Operation& row : rows) {
     row.has_twin = true;
@@ -171,6 +205,8 @@ LANEWISE_ON_TENSORS(threshold, (const Operand& x, Given limit, Given value), (x,
 LANEWISE_ON_TENSORS(leaky_relu, (const Operand& x, Given slope), (x, slope), 0)
 LANEWISE_ON_TENSORS(hardshrink, (const Operand& x, Given lambd), (x, lambd), 0)
 LANEWISE_ON_TENSORS(gelu, (const Operand& x, std::string_view word), (x), approximation(word))
+LANEWISE_ON_TENSORS(softplus, (const Operand& x, Given beta, Given limit), (x, beta, limit), 0)
+LANEWISE_ON_TENSORS(elu, (const Operand& x, Given alpha), (x, alpha), 0)
 LANEWISE_OF_X(relu)
 LANEWISE_OF_X(relu6)
 LANEWISE_OF_X(abs)
@@ -179,5 +215,7 @@ LANEWISE_OF_X(hardsigmoid)
 LANEWISE_OF_X(silu)
 LANEWISE_OF_X(sigmoid)
 LANEWISE_OF_X(tanh)
+LANEWISE_OF_X(mish)
+LANEWISE_OF_X(logsigmoid)
 
 }  // namespace lanewise

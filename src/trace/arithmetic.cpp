@@ -1,4 +1,5 @@
 // Value's operators and element-wise functions.
+#include <bit>
 #include <limits>
 
 #include "ir/convert.h"
@@ -115,6 +116,29 @@ Value to_integral(Value x, Rounding rounding) {
   return Promoted(x).holding(bitcast(where(is_small, whole, bits), real).node());
 }
 
+/// Whether the sign bit is set. A NaN's counts only as it was given, since devices differ in the
+/// sign of one that they compute.
+Value has_minus(Value x) {
+  if (!is_float(x.dtype())) return x < 0;
+  constexpr std::array kSigned{DType::Int8, DType::Int16, DType::Int32, DType::Int64};
+  const bool is_given = x.parameter() >= 0;
+  if (!is_given) x = cast(x, compute_type(x.dtype()));
+  const Value is_set = bitcast(x, kSigned[std::countr_zero<unsigned>(size_of(x.dtype()))]) < 0;
+  return is_given ? is_set : is_set & !isnan(x);
+}
+
+/// By squaring, once for each bit of the exponent.
+Value integer_power(Value x, Value exponent, Promoted type) {
+  require(exponent >= 0, exponent, "an integer's exponent must not be negative");
+  x = type.holding(operand(x, type));
+  Value power = type.holding(operand(true, type));
+  Value square = x;
+  for (int bit = 0; bit < 8 * size_of(exponent.dtype()); ++bit, square = square * square) {
+    power = where(((exponent >> bit) & 1) != 0, power * square, power);
+  }
+  return type.holding(where((exponent < 0) & (abs(x) != 1), false, power).node());
+}
+
 }  // namespace
 
 Value operator+(Value a, Value b) { return binary(Op::Add, a, b); }
@@ -197,15 +221,38 @@ Value sign(Value x) {
   return where(x > 0, 1, where(x < 0, -1, abs(x)));
 }
 
+Value copysign(Value x, Value other) {
+  const Promoted type = float_type(common_type(x, other));
+  const Value size = abs(type.holding(operand(x, type)));
+  return type.holding(where(has_minus(other), -size, size).node());
+}
+
 Value isnan(Value x) { return x != x; }
+
+Value isinf(Value x) {
+  return is_float(x.dtype()) ? abs(x) == std::numeric_limits<double>::infinity() : x != x;
+}
 
 Value isfinite(Value x) {
   return is_float(x.dtype()) ? abs(x) < std::numeric_limits<double>::infinity() : x == x;
 }
 
+Value nan_to_num(Value x, Value nan, Value posinf, Value neginf) {
+  const Promoted type = x;
+  nan.node();  // refuses None
+  if (!is_float(type.dtype)) return type.holding(x.node());
+  const auto as_x = [&](Value given) { return type.holding(operand(given, type)); };
+  const Value largest = largest_value(type.dtype);
+  // Beyond the largest value, what a kernel holds in float32 would be stored as infinite.
+  Value y = where(x > largest, as_x(posinf.present() ? posinf : largest), x);
+  y = where(x < -largest, as_x(neginf.present() ? neginf : -largest), y);
+  return where(isnan(x), as_x(nan), y);
+}
+
 Value round(Value x) { return to_integral(x, Rounding::NearestEven); }
 Value floor(Value x) { return to_integral(x, Rounding::Down); }
 Value ceil(Value x) { return to_integral(x, Rounding::Up); }
+Value trunc(Value x) { return to_integral(x, Rounding::TowardZero); }
 
 Value fma(Value a, Value b, Value c) {
   const Promoted type = common_type(common_type(a, b), c);
@@ -223,9 +270,20 @@ Value lerp(Value start, Value end, Value weight) {
 Value sqrt(Value x) { return unary(Op::Sqrt, x); }
 Value rsqrt(Value x) { return 1.0 / sqrt(x); }
 Value exp(Value x) { return call(Function::exp, x); }
+Value exp2(Value x) { return call(Function::exp2, x); }
 Value expm1(Value x) { return call(Function::expm1, x); }
 Value log(Value x) { return call(Function::log, x); }
+Value log2(Value x) { return call(Function::log2, x); }
+Value log1p(Value x) { return call(Function::log1p, x); }
+Value sin(Value x) { return call(Function::sin, x); }
+Value cos(Value x) { return call(Function::cos, x); }
 Value erf(Value x) { return call(Function::erf, x); }
+
+Value pow(Value x, Value exponent) {
+  for (const Value& given : {x, exponent}) given.node();  // refuses None
+  const Promoted type = common_type(x, exponent);
+  return is_float(type.dtype) ? call(Function::pow, x, exponent) : integer_power(x, exponent, type);
+}
 
 Value call(Function function, Value a, Value b, Value c) {
   Promoted type = a;

@@ -7,6 +7,7 @@
 #include "lanewise/activations.h"
 #include "tools/catalogue/digest.h"
 #include "tools/catalogue/group_check.h"
+#include "tools/verify/functions.h"
 
 namespace lanewise::verify {
 namespace {
@@ -44,7 +45,7 @@ TEST(Catalogue, DeviceDigestsAreTheOracles) {
 Report sweep_near(const Call& call, float middle, int steps, bool screened) {
   const auto bits = std::bit_cast<uint32_t>(middle);
   const Operation operation = traced([&](Value x) {
-    const Value result = bitcast(apply(call, x), DType::Int32);
+    const Value result = bitcast(cast(apply(call, x), DType::Float32), DType::Int32);
     const Value moved = where(bitcast(x, DType::UInt32) == bits + 1234, result + steps, result);
     return std::vector{bitcast(moved, DType::Float32)};
   });
@@ -55,6 +56,7 @@ Report sweep_near(const Call& call, float middle, int steps, bool screened) {
 
 TEST(Catalogue, TheScreenChangesNoReport) {
   for (const Call& call : all_calls()) {
+    if (is_binary(call.function)) continue;
     for (const float middle : {1e-40F, 1e-20F, 0.5F, -1.F, -12.5F, 88.7228F, -90.F, INFINITY}) {
       for (const int steps : {0, 9, -2000}) {
         Report plain = sweep_near(call, middle, steps, false);

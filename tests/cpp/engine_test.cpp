@@ -42,6 +42,10 @@ TEST_P(Engine, EachTwinWritesWhatItsActivationReturns) {
   EXPECT_TWIN(silu)
   EXPECT_TWIN(sigmoid)
   EXPECT_TWIN(tanh)
+  EXPECT_TWIN(softplus, 2, 3)
+  EXPECT_TWIN(elu)
+  EXPECT_TWIN(mish)
+  EXPECT_TWIN(logsigmoid)
 #undef EXPECT_TWIN
 }
 

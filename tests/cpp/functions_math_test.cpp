@@ -24,6 +24,11 @@ namespace {
 
 namespace math {
 #include "math/functions-inl.h"
+
+template <class T>
+Plain<T> softplus(Plain<T> x) {
+  return softplus(x, Plain<T>(0));
+}
 }  // namespace math
 
 constexpr double kInf = std::numeric_limits<double>::infinity();
@@ -34,6 +39,12 @@ namespace exact {
 constexpr auto exp = [](auto x) { return std::exp(x); };
 constexpr auto expm1 = [](auto x) { return std::expm1(x); };
 constexpr auto log = [](auto x) { return std::log(x); };
+constexpr auto exp2 = [](auto x) { return std::exp2(x); };
+constexpr auto log2 = [](auto x) { return std::log2(x); };
+constexpr auto log1p = [](auto x) { return std::log1p(x); };
+constexpr auto sin = [](auto x) { return std::sin(x); };
+constexpr auto cos = [](auto x) { return std::cos(x); };
+constexpr auto softplus = [](auto x) { return x > 50 ? x : std::log1p(std::exp(x)); };
 constexpr auto tanh = [](auto x) { return std::tanh(x); };
 constexpr auto erf = [](auto x) { return std::erf(x); };
 constexpr auto sigmoid = [](auto x) { return 1 / (1 + std::exp(-x)); };
@@ -41,6 +52,7 @@ constexpr auto hardsigmoid = []<class W>(W x) { return std::clamp<W>(x + 3, 0, 6
 
 constexpr auto gated = []<class W>(W x, W gate) { return gate == 0 ? W(-0.0) : x * gate; };
 constexpr auto silu = [](auto x) { return gated(x, sigmoid(x)); };
+constexpr auto mish = [](auto x) { return gated(x, std::tanh(softplus(x))); };
 constexpr auto hardswish = [](auto x) { return gated(x, hardsigmoid(x)); };
 constexpr auto gelu = []<class W>(W x) {
   return gated(x, std::erfc(-x / std::numbers::sqrt2_v<W>) / 2);
@@ -171,10 +183,17 @@ void check_brief(auto function, auto reference, Tail tail) {
 TEST_BOUND(exp, 3, Tail::kNone)
 TEST_BOUND(expm1, 3, Tail::kNone)
 TEST_BOUND(log, 3, Tail::kNone)
+TEST_BOUND(exp2, 3, Tail::kNone)
+TEST_BOUND(log2, 3, Tail::kNone)
+TEST_BOUND(log1p, 3, Tail::kNone)
+TEST_BOUND(sin, 3, Tail::kNone)
+TEST_BOUND(cos, 3, Tail::kNone)
 TEST_BOUND(tanh, 3, Tail::kNone)
 TEST_BOUND(erf, 3, Tail::kNone)
 TEST_BOUND(sigmoid, 3, Tail::kMayVanish)
 TEST_BOUND(silu, 4, Tail::kMayVanish)
+TEST_BOUND(softplus, 4, Tail::kNone)
+TEST_BOUND(mish, 4, Tail::kNone)
 TEST_BOUND(gelu, 4, Tail::kRelative)
 TEST_BOUND(gelu_tanh, 4, Tail::kRelative)
 TEST_BOUND(hardsigmoid, 4, Tail::kNone)
@@ -185,6 +204,67 @@ TEST_BRIEF(sigmoid, Tail::kMayVanish)
 TEST_BRIEF(silu, Tail::kMayVanish)
 TEST_BRIEF(gelu, Tail::kMayVanish)
 TEST_BRIEF(gelu_tanh, Tail::kMayVanish)
+
+/// The floats beside multiples of pi / 2, where the reduction cancels most of its digits.
+template <class T>
+void check_near_right_angles(std::initializer_list<T> nearest_of_all) {
+  Worst worst;
+  const auto visit = [&](T x) {
+    worst.add(error_in_ulp(math::sin(Plain<T>(x)).raw, std::sin(static_cast<long double>(x))), x);
+    worst.add(error_in_ulp(math::cos(Plain<T>(x)).raw, std::cos(static_cast<long double>(x))), x);
+  };
+  std::ranges::for_each(nearest_of_all, visit);
+  for (long double n = 1; n < 0x1p50; n = std::ceil(n * 1.0001L)) {
+    visit(T(n * std::numbers::pi_v<long double> / 2));
+  }
+  worst.expect_within(3, "ULP");
+}
+
+TEST(FunctionsMath, right_angles_float32) {
+  check_near_right_angles<float>({0x1.f9cbe2p7F, 0x1.47d0fep34F, 0x1.f37c8ap95F});
+}
+
+TEST(FunctionsMath, right_angles_float64) {
+  check_near_right_angles<double>(
+      {0x1.6c6cbc45dc8dep5, 0x1.b951f1572eba5p23, 0x1.6ac5b262ca1ffp849});
+}
+
+/// Each base meets exponents that take it anywhere in T's range, and a little beyond.
+template <class T>
+void check_pow() {
+  using Wide = std::conditional_t<std::is_same_v<T, float>, double, long double>;
+  Worst worst;
+  const auto visit = [&](T x, T y) {
+    worst.add(error_in_ulp(math::pow(Plain<T>(x), Plain<T>(y)).raw, std::pow(Wide(x), Wide(y))), x);
+  };
+  std::mt19937_64 random(2);
+  std::uniform_real_distribution<Wide> uniform(-1.2, 1.2);
+  sweep(T(), [&](T x) {
+    const T y = T(uniform(random) * std::numeric_limits<T>::max_exponent / std::log2(std::abs(x)));
+    visit(x, std::signbit(x) ? std::round(y) : y);
+  });
+  visit_edges<T>([&](T x) {
+    visit_edges<T>([&](T y) { visit(x, y); });
+    // The last fractions, and the last odd numbers.
+    for (const T y : {T(0.5), T(1), T(2)}) {
+      for (const T step : {T(-1), T(-0.5), T(0), T(1), T(2)}) {
+        visit(x, y / std::numeric_limits<T>::epsilon() + step);
+      }
+    }
+  });
+  worst.expect_within(4, "ULP");
+
+  for (int base = -300; base <= 300; ++base) {
+    Wide power = base;
+    for (int n = 1; n < 60 && std::abs(power) < 1 / std::numeric_limits<T>::epsilon(); ++n) {
+      EXPECT_EQ(math::pow(Plain<T>(T(base)), Plain<T>(T(n))).raw, power) << base << " ** " << n;
+      power *= base;
+    }
+  }
+}
+
+TEST(FunctionsMath, pow_float32) { check_pow<float>(); }
+TEST(FunctionsMath, pow_float64) { check_pow<double>(); }
 
 /// Each case is an input and its exact result, down to the sign of a zero.
 template <class T>
@@ -204,6 +284,13 @@ void check_exact_values() {
   EXPECT_EXACT(T, exp, {-kInf, 0}, {0, 1}, {kInf, kInf});
   EXPECT_EXACT(T, expm1, {-kInf, -1}, {-0.0, -0.0}, {kTiny, kTiny}, {kInf, kInf});
   EXPECT_EXACT(T, log, {-1, kNan}, {-0.0, -kInf}, {0, -kInf}, {1, 0}, {kInf, kInf});
+  EXPECT_EXACT(T, exp2, {-kInf, 0}, {-149, 0x1p-149}, {0, 1}, {127, 0x1p127}, {kInf, kInf});
+  EXPECT_EXACT(T, log2, {-1, kNan}, {0, -kInf}, {0x1p-149, -149}, {1, 0}, {8, 3}, {kInf, kInf});
+  EXPECT_EXACT(T, log1p, {-2, kNan}, {-1, -kInf}, {-0.0, -0.0}, {kTiny, kTiny}, {kInf, kInf});
+  EXPECT_EXACT(T, sin, {-kInf, kNan}, {-0.0, -0.0}, {0, 0}, {kTiny, kTiny}, {kInf, kNan});
+  EXPECT_EXACT(T, cos, {-kInf, kNan}, {0, 1}, {kTiny, 1}, {std::numbers::pi, -1}, {kInf, kNan});
+  EXPECT_EXACT(T, softplus, {-kInf, 0}, {50, 50}, {kInf, kInf});
+  EXPECT_EXACT(T, mish, {-kInf, -0.0}, {-0.0, -0.0}, {0, 0}, {25, 25}, {3e38, 3e38}, {kInf, kInf});
   EXPECT_EXACT(T, tanh, {-kInf, -1}, {-0.0, -0.0}, {0, 0}, {kTiny, kTiny}, {46, 1});
   EXPECT_EXACT(T, erf, {-kInf, -1}, {-0.0, -0.0}, {0, 0}, {kInf, 1});
   EXPECT_EXACT(T, sigmoid, {-kInf, 0}, {0, 0.5}, {kInf, 1});

@@ -54,6 +54,11 @@ struct Plain {
   friend Plain max(Plain a, Plain b) { return std::max(a.raw, b.raw); }
 };
 
+template <auto Slow, class T>
+Plain<T> seldom(typename Plain<T>::Mask condition, Plain<T> x, Plain<T> usual) {
+  return condition.on ? Slow(x) : usual;
+}
+
 template <class To, class From>
 Plain<To> bit_cast(Plain<From> x) {
   return std::bit_cast<To>(x.raw);

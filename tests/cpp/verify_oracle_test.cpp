@@ -145,17 +145,34 @@ Real evaluate(const Call& call, Real x, DType type = Float32) {
 
 TEST(VerifyOracle, FunctionsMatchKnownValues) {
   using enum Function;
-  const std::pair<Function, double> at_minus_two[] = {
-      {Hardswish, -1.0 / 3},        {Hardsigmoid, 1.0 / 6},
-      {Gelu, -0.04550026389635842}, {GeluTanh, -0.04540230591222494},
-      {Silu, -0.2384058440442351},  {Sigmoid, 0.11920292202211755},
-      {Tanh, -0.9640275800758169},  {Exp, 0.1353352832366127},
-      {Expm1, -0.8646647167633873}, {Erf, -0.9953222650189527}};
+  const std::pair<Function, double> at_minus_two[] = {{Hardswish, -1.0 / 3},
+                                                      {Hardsigmoid, 1.0 / 6},
+                                                      {Gelu, -0.04550026389635842},
+                                                      {GeluTanh, -0.04540230591222494},
+                                                      {Silu, -0.2384058440442351},
+                                                      {Sigmoid, 0.11920292202211755},
+                                                      {Tanh, -0.9640275800758169},
+                                                      {Exp, 0.1353352832366127},
+                                                      {Expm1, -0.8646647167633873},
+                                                      {Erf, -0.9953222650189527},
+                                                      {Exp2, 0.25},
+                                                      {Sin, -0.9092974268256817},
+                                                      {Cos, -0.4161468365471424},
+                                                      {Mish, -0.2525014826957089},
+                                                      {Logsigmoid, -2.1269280110429727}};
   for (auto [function, value] : at_minus_two) {
     EXPECT_NEAR(evaluate({function}, -2, Float64), value, 1e-15) << name(function);
     EXPECT_EQ(evaluate({function}, -2), static_cast<float>(value)) << name(function);
   }
   EXPECT_EQ(evaluate({Log}, 2), 0.6931471805599453f);
+  EXPECT_EQ(evaluate({Log2}, 8), 3);
+  EXPECT_EQ(evaluate({Log1p}, 1), 0.6931471805599453f);
+  EXPECT_EQ(evaluate({Softplus, 2, 20}, -1), 0.06346400552148625f);
+  EXPECT_EQ(evaluate({Softplus, 2, 1}, 0.75), 0.75);
+  EXPECT_EQ(evaluate({Elu, 2}, -2), -1.7293294335267746f);
+  EXPECT_EQ(evaluate({Trunc}, -2.75), -2);
+  EXPECT_EQ(evaluate({Copysign, -0.0}, 2), -2);
+  EXPECT_EQ(evaluate({Pow, 3}, -2), -8);
   EXPECT_EQ(evaluate({LeakyRelu, 0.01}, -3), -3 * 0.01f);
   EXPECT_EQ(evaluate({Threshold, 1, 9}, 1), 9);
   EXPECT_EQ(evaluate({Hardshrink, -0.5}, 0.5), 0);
@@ -163,7 +180,7 @@ TEST(VerifyOracle, FunctionsMatchKnownValues) {
 
 TEST(VerifyOracle, FunctionsAtTheirEdges) {
   using enum Function;
-  for (int i = 0; i < kFunctionCount; ++i) {
+  for (int i = 0; i < static_cast<int>(Isinf); ++i) {
     EXPECT_TRUE(std::isnan(evaluate({static_cast<Function>(i)}, NAN)));
   }
   for (Function function : {Gelu, GeluTanh, Silu, Hardswish}) {
@@ -171,6 +188,10 @@ TEST(VerifyOracle, FunctionsAtTheirEdges) {
     EXPECT_EQ(evaluate({function}, kInfinity), kInfinity);
     EXPECT_EQ(evaluate({function}, 3e38f), 3e38f);
   }
+  EXPECT_EQ(evaluate({Pow, 0}, NAN), 1);
+  EXPECT_EQ(evaluate({Isinf}, NAN), 0);
+  EXPECT_EQ(evaluate({NanToNum, 3, 4}, NAN), 3);
+  EXPECT_EQ(evaluate({NanToNum, 3, 4}, -kInfinity, Float16), -65504);
   EXPECT_TRUE(std::signbit(evaluate({Clamp, 0, 1}, -0.0)));
   EXPECT_TRUE(std::isnan(evaluate({Clamp, NAN, 1}, 0)));
   EXPECT_EQ(evaluate({Clamp, 2, 1}, -2), 1);

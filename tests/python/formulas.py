@@ -52,6 +52,10 @@ ROUNDED = [
     ("gelu", ("none",), _gelu),
     ("gelu", ("tanh",), _gelu),
     ("silu", (), lambda x: _gated(x, _sigmoid(x))),
+    ("softplus", (2, 50), lambda x, beta, _: np.logaddexp(0, beta * x) / beta),
+    ("elu", (1.5,), lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x))),
+    ("mish", (), lambda x: _gated(x, np.tanh(np.logaddexp(0, x)))),
+    ("logsigmoid", (), lambda x: -np.logaddexp(0, -x)),
     ("sigmoid", (), _sigmoid),
     ("tanh", (), np.tanh),
 ]

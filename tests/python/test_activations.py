@@ -112,7 +112,7 @@ def test_cases_that_broke_other_libraries(device, name, x, arguments, expected):
     assert_same_bits(getattr(lw, name)(put(x, device), *arguments), expected)
 
 
-@pytest.mark.parametrize("name", ["gelu", "silu", "hardswish"])
+@pytest.mark.parametrize("name", ["gelu", "silu", "hardswish", "softplus", "mish"])
 def test_infinities_give_the_limit(device, name):
     assert getattr(lw, name)(put(f32(INF, -INF), device)).numpy().tolist() == [INF, 0]
 

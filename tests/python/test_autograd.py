@@ -32,13 +32,19 @@ ACTIVATIONS = [
     ("silu", ()),
     ("sigmoid", ()),
     ("tanh", ()),
+    ("softplus", ()),
+    ("softplus", (1.5, 3)),
+    ("elu", (0.5,)),
+    ("mish", ()),
+    ("logsigmoid", ()),
     ("abs", ()),
     ("clamp", (-2, 0.5)),
     ("clamp", (0.5,)),
     ("clamp", (None, 0.5)),
 ]
 FUNCTIONS = [(n, ()) for n in ("exp", "expm1", "erf", "sign", "round", "floor", "ceil")]
-POSITIVE = [(n, ()) for n in ("log", "sqrt", "rsqrt")]
+FUNCTIONS += [(n, ()) for n in ("exp2", "sin", "cos", "trunc", "nan_to_num")]
+POSITIVE = [(n, ()) for n in ("log", "log2", "log1p", "sqrt", "rsqrt")]
 KINKS = [0.0, 0.5, -0.5, -2, 3, -3, 6]
 
 
@@ -79,6 +85,8 @@ def test_slopes_far_out(torch_device):
     far = [-math.inf, -3e38, 3e38, math.inf]
     for gated in (lw.gelu, lambda x: lw.gelu(x, "tanh"), lw.silu, lw.hardswish):
         assert slopes(gated, far, torch_device) == [0, 0, 1, 1]
+    for ramp in (lw.softplus, lw.elu, lw.mish, lambda x: -lw.logsigmoid(-x)):
+        assert slopes(ramp, far, torch_device) == [0, 0, 1, 1]
     for flat in (lw.sigmoid, lw.tanh, lw.erf, lw.round, lw.floor):
         assert slopes(flat, far, torch_device) == [0, 0, 0, 0]
     assert slopes(lw.sigmoid, [40.0], torch_device) == pytest.approx([math.exp(-40)], 1e-6, 0)

@@ -21,6 +21,17 @@ def shrink(x, *, lambd=0.5, bias=0.0):
     return lw.hardshrink(x, lambd) - lw.where(abs(x) > lambd, bias * lw.sign(x), 0)
 
 
+@lw.kernel
+def is_inf(x, *, detect_negative=1, detect_positive=1):
+    return lw.isinf(x) & (lw.where(x < 0, detect_negative, detect_positive) == 1)
+
+
+@lw.kernel
+def power(x, y):
+    # No integer type holds both a uint64 and a signed base.
+    return lw.cast(x ** (lw.cast(y, "int64") if y.dtype == "uint64" else y), x.dtype)
+
+
 def clip(x, low=None, high=None):
     return x if low is None and high is None else lw.clamp(x, low, high)
 
@@ -57,15 +68,22 @@ def dequantize_linear(codes, scale, zero_point, **attributes):
 OURS = {
     "Abs": lw.abs,
     "Clip": clip,
+    "Cos": lw.cos,
     "DequantizeLinear": dequantize_linear,
+    "Elu": lw.elu,
     "Gelu": lambda x, approximate=b"none": lw.gelu(x, approximate.decode()),
     "HardSigmoid": hard_sigmoid,
     "HardSwish": lw.hardswish,
+    "IsInf": is_inf,
     "LeakyRelu": lambda x, alpha=0.01: lw.leaky_relu(x, alpha),
+    "Mish": lw.mish,
+    "Pow": power,
     "QuantizeLinear": quantize_linear,
     "Relu": lw.relu,
     "Shrink": shrink,
     "Sigmoid": lw.sigmoid,
+    "Sin": lw.sin,
+    "Softplus": lw.softplus,
     "Swish": swish,
     "Tanh": lw.tanh,
     "ThresholdedRelu": lambda x, alpha=1.0: lw.threshold(x, alpha, 0),

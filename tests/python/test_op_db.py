@@ -1,4 +1,4 @@
-"""PyTorch's own samples for the activations and `where`, against PyTorch's results."""
+"""PyTorch's own samples for the element-wise functions, against PyTorch's results."""
 
 import pytest
 import torch
@@ -7,6 +7,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 import lanewise as lw
 
 FUNCTIONAL = "hardtanh threshold relu relu6 leaky_relu hardshrink hardswish hardsigmoid gelu silu"
+FUNCTIONAL += " softplus elu mish logsigmoid"
+PLAIN = "sin cos pow log1p log2 exp2 trunc copysign isinf"
 OURS = {
     "abs": lw.abs,
     "clamp": lw.clamp,
@@ -15,6 +17,8 @@ OURS = {
     "sigmoid": lw.sigmoid,
     "tanh": lw.tanh,
     "where": lambda a, condition, b: lw.where(condition, a, b),
+    "nan_to_num": lambda x, nan=None, **ends: lw.nan_to_num(x, nan or 0.0, **ends),
+    **{name: getattr(lw, name) for name in PLAIN.split()},
     **{f"nn.functional.{name}": getattr(lw, name) for name in FUNCTIONAL.split()},
 }
 OPS = {op.name: op for op in op_db if op.name in OURS and not op.variant_test_name}
@@ -36,7 +40,7 @@ def expected_of(op, arguments, keywords):
     if name in ("hardtanh", "threshold") and float in map(type, keywords.values()):
         return op(x.to(torch.result_type(x, 0.5)), **keywords)
     expected = op(*arguments, **keywords)
-    if name in ("gelu", "silu", "hardswish"):
+    if name in ("gelu", "silu", "hardswish", "mish"):
         return torch.where(x.isinf(), x.relu(), expected)
     return expected
 

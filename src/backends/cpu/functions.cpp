@@ -22,6 +22,20 @@ Simd<T> zero_below(Simd<T> x, T low) {
 }
 #endif
 
+/// Out of line, so that a step holds one copy of it and not one for each vector of a pack.
+template <auto Slow, class T>
+HWY_NOINLINE HWY_FLATTEN void apply_apart(Simd<T>& x) {
+  x = Slow(x);
+}
+
+template <auto Slow, class T>
+Simd<T> seldom(typename Simd<T>::Mask condition, Simd<T> x, Simd<T> usual) {
+  if (HWY_LIKELY(hn::AllFalse(hn::ScalableTag<WordOf<T>>(), condition.raw))) return usual;
+  Simd<T> result = x;
+  apply_apart<Slow>(result);
+  return select(condition, result, usual);
+}
+
 #include "math/functions-inl.h"
 #include "math/piecewise-inl.h"
 

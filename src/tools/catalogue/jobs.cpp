@@ -158,7 +158,8 @@ void add_sweeps(Catalogue& catalogue, const std::vector<Sweep>& sweeps, const Op
   int bits = 0;
   for (const Range& operand : sweeps[0].operands) bits += 8 * size_of(operand.type);
   const auto samples = static_cast<double>(std::max<uint64_t>(catalogue.options.samples, 1));
-  const double inputs = bits > 32 ? samples : std::ldexp(1.0, bits);
+  const int most_bits = sweeps[0].operands.size() == 1 ? 32 : 16;
+  const double inputs = bits > most_bits ? samples : std::ldexp(1.0, bits);
   // Small sources are never worth thinning.
   double fraction = bits <= 16 ? 1 : catalogue.options.fraction;
   if (sampled && bits == 32) fraction *= samples / inputs;

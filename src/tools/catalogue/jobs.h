@@ -39,7 +39,8 @@ void add_groups(Catalogue& catalogue);
 
 /// Each function, with the scalars that the catalogue gives it.
 std::vector<Call> all_calls();
-Value apply(const Call& call, Value x);
+/// `y` serves a function of two operands.
+Value apply(const Call& call, Value x, Value y = {});
 
 /// Calls lanewise on dense tensors: one for each operand, and one for each sweep's results.
 using Operation = std::function<void(std::span<const Tensor> in, std::span<const Tensor> out)>;

@@ -28,6 +28,13 @@ struct Grid {
     const Value random = cast(weight_of(index), word) << (8 * size_of(type) - 32);
     return bitcast(cast(index, word) << gap_bits() | random >> bits, type);
   }
+
+  /// A second operand: sixteenths from -8 to 8, or the same over 64, which suit a base of any size.
+  Value beside(Value index) const {
+    const Value random = weight_of(index);
+    const Value steps = cast(random >> 24, DType::Float32) - 128;
+    return cast(steps * where((random & 0x10000) == 0, 0x1p-4, 0x1p-10), type);
+  }
 };
 
 constexpr std::array<Grid, 5> kGrids{{{DType::Float16, 16},
@@ -44,7 +51,9 @@ std::string pinned_name(const Call& call, const Grid& grid) {
 Job pinned_job(Device device, const Grid& grid, const std::vector<Call>& calls) {
   const Digester digester(device, calls.size(), [=](Value index) {
     std::vector<Value> results;
-    for (const Call& call : calls) results.push_back(apply(call, grid.at(index)));
+    for (const Call& call : calls) {
+      results.push_back(apply(call, grid.at(index), grid.beside(index)));
+    }
     return results;
   });
   std::vector<std::string> names;

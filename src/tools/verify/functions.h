@@ -14,6 +14,12 @@ double exact_value(Function function, float x, float a, float b);
 /// The error that lanewise promises not to exceed, in ULP. Zero for a function that is exact.
 double ulp_bound(Function function, DType type);
 
+/// Whether the call's `a` is a second operand.
+constexpr bool is_binary(Function function) { return function >= Function::Copysign; }
+
+/// Whether its negative tail may fade out. The others keep their bound down to the subnormals.
+constexpr bool may_fade(Function function) { return function <= Function::Erf; }
+
 /// Where the true value is under 1e-30, anything between it and zero will do.
 template <class T>
 bool fades_out(T result, T exact) {

@@ -1,7 +1,9 @@
 // Activations and elementary functions, from the C library in a wider type, and their bounds.
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <stdexcept>
+#include <type_traits>
 
 #include "core/enums.h"
 #include "tools/verify/format.h"
@@ -39,6 +41,20 @@ constexpr std::array<Facts, kFunctionCount> kFacts{{
     {"expm1", 3},
     {"log", 3},
     {"erf", 3},
+    {"exp2", 3},
+    {"log2", 3},
+    {"log1p", 3},
+    {"sin", 3},
+    {"cos", 3},
+    {"softplus", 4},
+    {"elu", 4},
+    {"mish", 4},
+    {"logsigmoid", 4},
+    {"trunc", 0},
+    {"isinf", 0},
+    {"nan_to_num", 0},
+    {"copysign", 0},
+    {"pow", 4},
 }};
 
 const Facts& facts_of(Function function) {
@@ -76,8 +92,24 @@ T tanh_gate(T x) {
 }
 
 template <class T>
+T softplus(T x) {
+  return x > 0 ? x + std::log1p(std::exp(-x)) : std::log1p(std::exp(x));
+}
+
+/// The type whose results are judged in T.
+template <class T>
+using Judged = std::conditional_t<std::is_same_v<T, Real>, double, float>;
+
+template <class T>
+T nan_to_num(T x, T nan, T posinf) {
+  if (std::isinf(x)) return x > 0 ? posinf : std::numeric_limits<Judged<T>>::lowest();
+  return std::isnan(x) ? nan : x;
+}
+
+template <class T>
 T apply(Function function, T x, T a, T b) {
-  if (std::isnan(x)) return x;
+  // Only the last few functions can make a number of a NaN.
+  if (std::isnan(x) && function < Function::Isinf) return x;
   switch (function) {
     case Function::Clamp:
     case Function::Hardtanh: return clamp(x, a, b);
@@ -98,6 +130,20 @@ T apply(Function function, T x, T a, T b) {
     case Function::Expm1: return std::expm1(x);
     case Function::Log: return std::log(x);
     case Function::Erf: return std::erf(x);
+    case Function::Exp2: return std::exp2(x);
+    case Function::Log2: return std::log2(x);
+    case Function::Log1p: return std::log1p(x);
+    case Function::Sin: return std::sin(x);
+    case Function::Cos: return std::cos(x);
+    case Function::Softplus: return Judged<T>(a * x) > b ? x : softplus(a * x) / a;
+    case Function::Elu: return x > 0 ? x : a * std::expm1(x);
+    case Function::Mish: return gated(x, std::tanh(softplus(x)));
+    case Function::Logsigmoid: return -softplus(-x);
+    case Function::Trunc: return std::trunc(x);
+    case Function::Isinf: return std::isinf(x) ? 1 : 0;
+    case Function::NanToNum: return nan_to_num(x, a, b);
+    case Function::Copysign: return std::copysign(x, a);
+    case Function::Pow: return std::pow(x, a);
   }
   throw std::invalid_argument("evaluate: unknown function");
 }
@@ -131,6 +177,10 @@ double exact_value(Function function, float x, float a, float b) {
 Expected oracle::evaluate(const Call& call, Element input) {
   check_enum(call.function, kFunctionCount, "function");
   if (!is_float(input.type)) return evaluate_integer(call, input);
+
+  if (call.function == Function::NanToNum && value_of(input) == -kInfinity) {
+    return nearest(limits_of(input.type).lowest, input.type);
+  }
 
   // Scalars and leaky_relu's product are rounded to the compute type first.
   const bool multiplies = call.function == Function::LeakyRelu;

@@ -29,7 +29,7 @@ struct Largest {
 };
 
 template <class Exact>
-std::optional<Screening> screen(const float* x, const float* results, size_t count,
+std::optional<Screening> screen(const float* x, const float* results, size_t count, bool fades,
                                 Exact exact_of) {
   Largest ulps;
   Largest relative;
@@ -50,7 +50,7 @@ std::optional<Screening> screen(const float* x, const float* results, size_t cou
       if (!in_range || !std::isfinite(result)) return {};
       inexact = i;
     }
-    if (in_range && !(x[i] < -1 && fades_out(result, exact))) {
+    if (in_range && !(fades && x[i] < -1 && fades_out(result, exact))) {
       const double unit = std::max(magnitude, kSmallestNormal);
       ulps.add(i, std::abs(result - exact), binade_start(unit));
       relative.add(i, std::abs(result - exact), unit);
@@ -78,6 +78,7 @@ Screen float32_screen(const Call& call) {
                       b = static_cast<float>(call.b)](float x) {
     return exact_value(function, x, a, b);
   };
+  const bool fades = may_fade(call.function);
   return [=](const Batch& run) -> std::optional<Screening> {
     const auto* x = static_cast<const float*>(run.x);
     const auto* results = static_cast<const float*>(run.results);
@@ -85,18 +86,21 @@ Screen float32_screen(const Call& call) {
     const float last = x[run.count - 1];
     if (binade_of(first) != binade_of(last)) return {};
 
+    // A staircase may meet x at both ends of a run.
+    if (call.function == Function::Trunc) return screen(x, results, run.count, fades, exact);
+
     // In its tails and near zero a function is, to double precision, a constant, x or x / 2. It
     // approaches these monotonically, so what holds at both ends of a run holds between them.
     const double at_first = exact(first);
     const double at_last = exact(last);
     if (std::bit_cast<uint64_t>(at_first) == std::bit_cast<uint64_t>(at_last)) {
-      return screen(x, results, run.count, [=](float) { return at_first; });
+      return screen(x, results, run.count, fades, [=](float) { return at_first; });
     }
     for (const double slope : {1.0, 0.5}) {
       if (first == 0 || last == 0 || at_first != slope * first || at_last != slope * last) continue;
-      return screen(x, results, run.count, [=](float input) { return slope * input; });
+      return screen(x, results, run.count, fades, [=](float input) { return slope * input; });
     }
-    return screen(x, results, run.count, exact);
+    return screen(x, results, run.count, fades, exact);
   };
 }
 

@@ -4,6 +4,8 @@
 
 #include "core/enums.h"
 #include "lanewise/verify.h"
+#include "tools/verify/format.h"
+#include "tools/verify/functions.h"
 
 namespace lanewise::verify {
 namespace {
@@ -15,6 +17,12 @@ std::string path(std::string_view operation, std::initializer_list<DType> types)
 }
 
 Element float32(float value) { return {DType::Float32, std::bit_cast<uint32_t>(value)}; }
+
+/// Even a NaN keeps its sign bit.
+Real signed_value(Element element) {
+  return std::copysign(value_of(element),
+                       (element.bits & format_of(element.type).sign) != 0 ? -1 : 1);
+}
 
 /// The last float32 from the correctly rounded result toward `direction` that the bound accepts.
 float furthest_accepted(const Validator& bound, Element x, const Expected& expected,
@@ -65,8 +73,12 @@ Sweep split_words_sweep(uint32_t oracle::Words::*word, Launch launch) {
 }
 
 Sweep function_sweep(const Call& call, DType type, Launch launch) {
-  auto reference = [=](const Sample& sample) { return oracle::evaluate(call, sample.x); };
+  const bool has_y = is_binary(call.function);
+  auto reference = [=](const Sample& sample) {
+    return oracle::evaluate(has_y ? Call{call.function, signed_value(sample.y)} : call, sample.x);
+  };
   Sweep sweep{path(name(call.function), {type}), {{type}}, type, std::move(launch), reference};
+  if (has_y) sweep.operands.push_back({type});
   sweep.validator = documented_bound(call.function, type);
   return sweep;
 }

@@ -60,7 +60,8 @@ Validator documented_bound(Function function, DType type) {
   const double ulps = ulp_bound(function, type);
   if (ulps == 0) return equal_bits();
 
-  const Validator body = within_ulp(ulps);
+  Validator body = within_ulp(ulps);
+  if (!may_fade(function)) return body;
   const bool is_gelu = function == Function::Gelu || function == Function::GeluTanh;
   const Validator tail = is_gelu && size_of(type) >= 4
                              ? within_relative(type == DType::Float32 ? 0x1p-15 : 1e-12)
