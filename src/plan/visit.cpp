@@ -96,7 +96,7 @@ class GroupedOperands {
     const bool is_buffer = field.source == Source::Buffer;
     const bool has_terms =
         is_buffer && schedule_.buffers[field.index].holds != Buffer::Holds::Values;
-    Dimensions all = is_buffer ? row_major(grid) : strides(field, start);
+    Dimensions all = has_terms ? row_major(grid) : strides(field, start);
     all.push_back(has_terms ? count_of(grid.span()).value_or(0) : 0);
     return all;
   }

@@ -65,6 +65,11 @@ Scope domain_of_assignment(const Trace& trace, const Effect& effect) {
   const Node& condition = trace.graph[effect.condition];
   const std::string who = trace.label(effect.slot);
   const Scope row = Scope::group(Extents::row());
+  const auto block = trace.blocks.find(effect.slot);
+  if (block != trace.blocks.end() && block->second.leading_axes() != 0) {
+    if (value.scope == Scope::group(block->second)) return value.scope;
+    fail<ValueError>(who, " has one element for each column, but its new value is not a column's");
+  }
   if (value.scope.is_column() || condition.scope.is_column()) {
     fail<ValueError>(who,
                      " takes a reduction over an axis other than the last, which is a result only");
@@ -76,9 +81,11 @@ Scope domain_of_assignment(const Trace& trace, const Effect& effect) {
     if (effect.is_flag) return domain_of(condition) == row ? row : Scope::element();
     fail<ValueError>(who, " is a scalar, but its new value varies by element");
   }
-  if (const auto block = trace.blocks.find(effect.slot); block != trace.blocks.end()) {
+  if (block != trace.blocks.end()) {
     if (value.scope.contains(Scope::group(block->second))) return Scope::group(block->second);
-    fail<ValueError>(who, " has one element for each block, but its new value varies within one");
+    fail<ValueError>(who, " has one element for each ",
+                     block->second == Extents::row() ? "row" : "block",
+                     ", but its new value varies within one");
   }
   const bool is_by_row = (trace.types[effect.slot].repeats & 1) != 0 && value.scope.contains(row);
   return is_by_row ? row : Scope::element();
@@ -216,14 +223,19 @@ class Scheduler {
     return sink.is_effect() ? std::vector{sink.node, sink.condition} : std::vector{sink.node};
   }
 
+  std::vector<Id> roots_of(std::span<const Sink> sinks) const {
+    std::vector<Id> roots;
+    for (const Sink& sink : sinks) std::ranges::copy(roots_of(sink), std::back_inserter(roots));
+    return roots;
+  }
+
   /// The last reduction that `is_wanted` holds for, among those that these sinks need. The search
   /// goes on only through rows and blocks.
   Id last_reduction(std::span<const Sink> sinks,
                     const std::function<bool(Scope)>& is_wanted) const {
-    std::vector<Id> roots;
-    for (const Sink& sink : sinks) std::ranges::copy(roots_of(sink), std::back_inserter(roots));
-    const std::vector<bool> needed = graph_.needed_by(
-        roots, [&](Id id) { return is_reduction(graph_[id].op) && !graph_[id].scope.is_local(); });
+    const std::vector<bool> needed = graph_.needed_by(roots_of(sinks), [&](Id id) {
+      return is_reduction(graph_[id].op) && !graph_[id].scope.is_local();
+    });
     Id id = graph_.size() - 1;
     while (id >= 0 && !(needed[id] && is_reduction(graph_[id].op) && is_wanted(graph_[id].scope)))
       --id;
@@ -240,6 +252,9 @@ class Scheduler {
     const auto is_own = [&](Scope scope) { return scope == first.domain && !only_fetches; };
     const Id folded =
         last_reduction(first.kind == Sink::Kind::Reduced ? std::span(&first, 1) : sinks, is_own);
+
+    if (folded == kNone && handover_.trace.blocks.contains(first.slot) && first.domain.is_column())
+      fail<ValueError>(handover_.trace.label(first.slot), " must take a reduction down its column");
 
     Stage stage{.round = first.round, .is_once = is_once(first), .width = domain_of(first).width};
     stage.program.kind = folded == kNone            ? Kind::Scalars
@@ -264,6 +279,7 @@ class Scheduler {
       return is_banded(sink) || sink.domain != Scope::element() ||
              std::ranges::any_of(roots_of(sink), [&](Id id) { return graph_[id].is_grouped; });
     };
+    postpone_terms_of_used_columns(sinks);
     Stage stage{.round = sinks[0].round, .width = width_for(sinks)};
     std::erase_if(sinks, [&](const Sink& sink) {
       return sink.window.count != kAnyWidth && sink.window.count != stage.width;
@@ -287,6 +303,15 @@ class Scheduler {
     }
     StageBuilder builder(handover_, std::move(stage));
     build(builder, std::move(sinks));
+  }
+
+  /// If these sinks use a column's value, an earlier stage has to write its terms in any case.
+  void postpone_terms_of_used_columns(std::vector<Sink>& sinks) const {
+    const std::vector<bool> needed = graph_.needed_by(roots_of(sinks));
+    std::erase_if(sinks, [&](const Sink& sink) {
+      return sink.kind == Sink::Kind::Terms && needed[sink.node] &&
+             graph_[sink.node].scope.is_column();
+    });
   }
 
   bool has_terms(const Sink& sink, Buffer::Holds holds) const {

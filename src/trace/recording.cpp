@@ -9,10 +9,17 @@ namespace lanewise {
 namespace {
 
 /// A sum down a column is known only when every workgroup has ended, so only numbers may meet it.
-void refuse_use_of_columns(const Graph& graph, const Node& node) {
+/// A kernel with state for each column pays for another launch instead.
+void refuse_use_of_columns(const Trace& trace, const Node& node) {
+  const Graph& graph = trace.graph;
   const auto column = std::ranges::find_if(
       node.in, [&](Id in) { return in != kNone && graph[in].scope.is_column(); });
   if (column == node.in.end()) return;
+  const auto is_by_column = [](const auto& each) { return each.second.leading_axes() != 0; };
+  if (std::ranges::any_of(trace.blocks, is_by_column)) {
+    if (node.op != Op::Request) return;
+    fail<ValueError>("a column's value cannot be reduced again; reduce its elements instead");
+  }
   const auto fits = [&](Id in) {
     return in == kNone || graph[in].scope.level <= Level::Host ||
            graph[in].scope == graph[*column].scope;
@@ -96,7 +103,7 @@ std::vector<Value> Recording::replay(int first_scalar, bool with_effects) const 
   std::vector<Id> copies(graph.size(), kNone);
   rewrite(graph, roots, [&](Id id, Node node) {
     if (is_part(node.op)) return copies[id] = resolve_part(node, partitions, copies);
-    refuse_use_of_columns(trace.graph, node);
+    refuse_use_of_columns(trace, node);
     check_widths(node);
     if (node.op == Op::Index && node.imm != kLinear) {
       node.imm = resolve_axis(static_cast<int32_t>(node.imm >> 32));

@@ -184,6 +184,11 @@ Value per_block(Value parameter, const Group& block) {
   return parameter;
 }
 
+void per_line(Value parameter, int axis) {
+  note_axis(-2);
+  Trace::current().blocks[parameter.parameter()] = Extents().with_whole(1U << (-axis - 1));
+}
+
 int resolve_axis(int64_t axis) {
   const Trace& trace = Trace::current();
   const int rank = trace.signature.rank;

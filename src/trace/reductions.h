@@ -15,6 +15,11 @@ Id row_length(Graph& graph, Domain elements);
 /// Adds what a request means for the signature of the current trace.
 Id resolve(const Request& request, Id x);
 
+/// For an optimizer's state: says that a tensor parameter has one element for each row (axis -1) or
+/// for each column (axis -2). With one for columns, the kernel's elements may use a column's value.
+/// Such a kernel has no gradient.
+void per_line(Value parameter, int axis);
+
 /// An axis as the engine counts it, from the last. Refuses one that the item lacks.
 int resolve_axis(int64_t axis);
 
