@@ -26,6 +26,11 @@ struct Rule {
     std::variant<double, std::string> first = 0.0;
     /// It is absent if one of these options is zero.
     std::vector<std::string> needs{};
+
+    /// What a tensor has one value for. A parameter of two dimensions or more has Rows and Columns,
+    /// in its last two; any other has state for VectorElements instead.
+    enum class Per : uint8_t { Elements, Rows, Columns, VectorElements };
+    Per per = Per::Elements;
   };
 
   Kernel kernel;
@@ -37,7 +42,8 @@ struct Rule {
   /// leaves the parameter as it is, and returns this many more values after the state.
   size_t norms = 0;
   /// The second pass. It takes the kernel's arguments, now with the new state, and then each of
-  /// those values' 2-norms over its tensor. It returns the new parameter.
+  /// those values' 2-norms over its tensor. It returns the new parameter. A rule may have this
+  /// pass without any norm.
   decltype(Definition::body) finish{};
 
   /// State that is not declared here is always made, and starts at zero.
@@ -98,6 +104,12 @@ struct StepOptions {
   /// An integer that goes up by one if the step is skipped. Beside `found_inf`, it also has the
   /// step check the gradients itself.
   Tensors skipped_steps{};
+  /// The caller has checked the gradients, so `scale` and `found_inf` are taken as they are.
+  bool is_checked = false;
+  /// Called when the arguments have been accepted and nothing is written yet, and between a rule's
+  /// two passes. They may put more work on the stream, and are called for a skipped step too.
+  std::function<void()> before_update{};
+  std::function<void()> before_finish{};
 };
 
 /// Runs a rule in three phases that never wait for the device: it reads the gradients for their

@@ -1,5 +1,6 @@
 """The native module, built from python/src. Each section is one file there."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
@@ -301,6 +302,8 @@ class StateList:
     @property
     def is_scalar(self) -> bool: ...
     @property
+    def is_factor(self) -> bool: ...
+    @property
     def is_master(self) -> bool: ...
     @property
     def is_the_rules(self) -> bool: ...
@@ -308,15 +311,25 @@ class StateList:
     def starts_as_parameter(self) -> bool: ...
     @property
     def may_hold_squares(self) -> bool: ...
+    def suits_rank(self, rank: int, precision: Precision) -> bool: ...
+    def shape_for(self, param: Sequence[int]) -> list[int]: ...
     def is_kept(self, precision: Precision) -> bool: ...
     def dtype_for(self, param: object, precision: Precision) -> str | None: ...
+
+class Per(enum.Enum):
+    elements = 0
+    rows = 1
+    columns = 2
+    vector_elements = 3
 
 @final
 class Rule:
     def state_lists(self) -> list[StateList]: ...
-    def declare(self, name: str, first: float | str) -> None: ...
+    def declare(self, name: str, first: float | str, per: Per) -> None: ...
 
 def built_in_rules() -> dict[str, tuple[Rule, dict[str, float]]]: ...
+def adafactor_rule() -> Rule: ...
+def muon_rule() -> Rule: ...
 
 @final
 class Lists:
@@ -324,7 +337,10 @@ class Lists:
 
 class Walk:
     def __init__(
-        self, groups: list[tuple[list[_Array], tuple[str | None, ...]]], state: dict[Any, Any]
+        self,
+        groups: list[tuple[list[_Array], tuple[str | None, ...]]],
+        state: dict[Any, Any],
+        stand_ins: Sequence[int],
     ) -> None: ...
 
 class Stepper:
@@ -342,6 +358,9 @@ class Stepper:
         skipped_steps: _Array | None = None,
         shards: object = None,
         only_checks: bool = False,
+        is_checked: bool = False,
+        before_update: Callable[[], None] | None = None,
+        before_finish: Callable[[], None] | None = None,
     ) -> None: ...
 
 # verify.cpp

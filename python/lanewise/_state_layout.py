@@ -20,6 +20,17 @@ class StateLayout:
         self.lists = rule.state_lists()
         self._keys = [each.name if each.is_kept(self.precision) else None for each in self.lists]
         self._needs = [(k, option) for k, each in enumerate(self.lists) for option in each.needs]
+        #: For each of the rule's lists: one that shows a gap in it to be meant, or else itself.
+        self.stand_ins = [
+            self._stand_in(k) for k, each in enumerate(self.lists) if each.is_the_rules
+        ]
+
+    def _stand_in(self, place: int) -> int:
+        for rank in 1, 2:
+            suits = [each.suits_rank(rank, self.precision) for each in self.lists]
+            if not suits[place]:
+                return next((k for k, key in enumerate(self._keys) if key and suits[k]), place)
+        return place
 
     def keys(self, group: Mapping[str, Any]) -> tuple[str | None, ...]:
         """Each list's name, or None if a group with these options has no such state."""

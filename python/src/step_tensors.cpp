@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "core/threads.h"
-#include "optim/state.h"
 
 namespace lanewise {
 namespace {
@@ -163,8 +162,9 @@ void Walk::find_state(size_t first, size_t end) {
       if (name != names.end() && key != Py_None) states_[name - names.begin()][i] = value;
     }
     // The last lists may have gaps: the kernel refuses one that matters.
-    for (size_t k = 0; k + kPrecisionLists < names.size(); ++k) {
-      if (names[k] != Py_None && states_[k][i] == nullptr) not_plain();
+    const auto has = [&](size_t k) { return !states_.at(k).empty() && states_[k][i] != nullptr; };
+    for (size_t k = 0; k < std::min(stand_ins_.size(), names.size()); ++k) {
+      if (names[k] != Py_None && !has(k) && !has(stand_ins_[k])) not_plain();
     }
   }
   for (size_t k = 0; k < states_.size(); ++k) {

@@ -39,7 +39,10 @@ class Lists : public StepTensors {
 class Walk : public StepTensors {
  public:
   /// A group is its parameters and its state's keys, with None for state that it does not use.
-  Walk(nb::list groups, nb::dict state) : groups_(std::move(groups)), state_(std::move(state)) {}
+  /// `stand_ins` has for each of the rule's lists the place of one that a parameter may have
+  /// instead, or else its own.
+  Walk(nb::list groups, nb::dict state, std::vector<size_t> stand_ins)
+      : groups_(std::move(groups)), state_(std::move(state)), stand_ins_(std::move(stand_ins)) {}
 
   std::vector<Argument> lend(Caller& caller, Device device) override;
   void raise_versions() const override;
@@ -60,6 +63,7 @@ class Walk : public StepTensors {
 
   nb::list groups_;
   nb::dict state_;
+  std::vector<size_t> stand_ins_;
   std::vector<PyObject*> params_;
   std::vector<Row> rows_;
   /// For each state; empty if no group uses it.

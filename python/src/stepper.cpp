@@ -7,6 +7,7 @@
 
 #include "lanewise/optim.h"
 #include "module.h"
+#include "optim/matrix_rules.h"
 #include "optim/state.h"
 #include "step_tensors.h"
 
@@ -31,7 +32,8 @@ class Rehearsal : public Host {
 void run(FusedStep& step, StepTensors& tensors, const nb::list& hyperparameters,
          const Precision& precision, std::optional<double> max_grad_norm, nb::handle scale,
          nb::handle found_inf, nb::handle grad_norm, nb::handle skipped, nb::handle skipped_steps,
-         nb::handle shards, bool only_checks) {
+         nb::handle shards, bool only_checks, bool is_checked, nb::handle before_update,
+         nb::handle before_finish) {
   Caller caller(Caller::Gradients::Ignored);
   Rehearsal rehearsal(caller);
   const Tensors flag = caller.tensors(skipped);
@@ -45,7 +47,10 @@ void run(FusedStep& step, StepTensors& tensors, const nb::list& hyperparameters,
                       .host = only_checks ? static_cast<Host*>(&rehearsal) : &caller,
                       .precision = precision,
                       .precision_state = take_precision_state(arguments),
-                      .skipped_steps = caller.tensors(skipped_steps)};
+                      .skipped_steps = caller.tensors(skipped_steps),
+                      .is_checked = is_checked};
+  if (!only_checks && !before_update.is_none()) options.before_update = [=] { before_update(); };
+  if (!only_checks && !before_finish.is_none()) options.before_finish = [=] { before_finish(); };
   if (!shards.is_none()) {
     const auto all_reduce = [shards, only_checks](const Tensor& sums) {
       if (!only_checks) shards.attr("all_reduce")(owner_of(sums));
@@ -98,10 +103,13 @@ void bind_state(nb::module_& module) {
       .def_ro("first", &StateList::first)
       .def_ro("needs", &StateList::needs)
       .def_prop_ro("is_scalar", &StateList::is_scalar)
+      .def_prop_ro("is_factor", &StateList::is_factor)
       .def_prop_ro("is_master", [](const StateList& list) { return list.storage != nullptr; })
       .def_prop_ro("is_the_rules", &StateList::is_the_rules)
       .def_prop_ro("starts_as_parameter", &StateList::starts_as_parameter)
       .def_prop_ro("may_hold_squares", &StateList::may_hold_squares)
+      .def("suits_rank", &StateList::suits_rank, "rank"_a, "precision"_a)
+      .def("shape_for", &StateList::shape_for, "param"_a)
       .def("is_kept", &StateList::is_kept, "precision"_a)
       .def(
           "dtype_for",
@@ -110,14 +118,20 @@ void bind_state(nb::module_& module) {
             return dtype ? std::optional(name(*dtype)) : std::nullopt;
           },
           "param"_a, "precision"_a);
+  using Per = Rule::State::Per;
+  nb::enum_<Per>(module, "Per")
+      .value("elements", Per::Elements)
+      .value("rows", Per::Rows)
+      .value("columns", Per::Columns)
+      .value("vector_elements", Per::VectorElements);
   nb::class_<Rule>(module, "Rule")
       .def("state_lists", state_lists)
       .def(
           "declare",
-          [](Rule& rule, std::string name, decltype(Rule::State::first) first) {
-            rule.state.push_back({.name = std::move(name), .first = std::move(first)});
+          [](Rule& rule, std::string name, decltype(Rule::State::first) first, Per per) {
+            rule.state.push_back({.name = std::move(name), .first = std::move(first), .per = per});
           },
-          "name"_a, "first"_a);
+          "name"_a, "first"_a, "per"_a);
 }
 
 }  // namespace
@@ -125,19 +139,23 @@ void bind_state(nb::module_& module) {
 void bind_stepper(nb::module_& module) {
   bind_state(module);
   module.def("built_in_rules", built_in_rules);
+  module.def("adafactor_rule", adafactor_rule);
+  module.def("muon_rule", muon_rule);
 
   const nb::class_<StepTensors> base(module, "StepTensors");
   nb::class_<Lists, StepTensors>(module, "Lists")
       .def(nb::init<std::vector<std::vector<nb::object>>, std::vector<size_t>>(), "lists"_a,
            "group_sizes"_a);
   nb::class_<Walk, StepTensors>(module, "Walk")
-      .def(nb::init<nb::list, nb::dict>(), "groups"_a, "state"_a);
+      .def(nb::init<nb::list, nb::dict, std::vector<size_t>>(), "groups"_a, "state"_a,
+           "stand_ins"_a);
   nb::class_<FusedStep>(module, "Stepper")
       .def(nb::init<const Rule&>(), "rule"_a)
       .def("run", run, "tensors"_a, "hyperparameters"_a, "precision"_a,
            "max_grad_norm"_a = nb::none(), "scale"_a = nb::none(), "found_inf"_a = nb::none(),
            "grad_norm"_a = nb::none(), "skipped"_a = nb::none(), "skipped_steps"_a = nb::none(),
-           "shards"_a = nb::none(), "only_checks"_a = false);
+           "shards"_a = nb::none(), "only_checks"_a = false, "is_checked"_a = false,
+           "before_update"_a = nb::none(), "before_finish"_a = nb::none());
 }
 
 }  // namespace lanewise

@@ -32,7 +32,11 @@ std::vector<Tensor> make_list(const StateList& list, const std::vector<Tensor>& 
   Tensor scalars;  // one allocation for the whole list
   for (size_t i = 0; i < params.size(); ++i) {
     const std::optional<DType> dtype = list.dtype_for(params[i].dtype(), precision);
-    if (!dtype) continue;
+    if (!dtype || !list.suits_rank(params[i].shape().size(), precision)) continue;
+    if (list.is_factor()) {
+      tensors[i] = Tensor::zeros(list.shape_for(params[i].shape()), *dtype, params[i].device());
+      continue;
+    }
     if (list.is_scalar() && scalars.data() == nullptr) {
       scalars = Tensor::zeros({std::ssize(params)}, *dtype, params[0].device());
     }

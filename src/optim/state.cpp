@@ -9,6 +9,7 @@ namespace lanewise {
 namespace {
 
 using Holds = StateList::Holds;
+using Per = Rule::State::Per;
 
 /// The parameters and the gradients come before the state.
 constexpr size_t kFirstState = 2;
@@ -43,9 +44,21 @@ bool StateList::is_kept(const Precision& precision) const {
   return true;
 }
 
+bool StateList::suits_rank(size_t rank, const Precision& /*precision*/) const {
+  return is_factor() ? rank >= 2 : per != Per::VectorElements || rank < 2;
+}
+
+Shape StateList::shape_for(const Shape& param) const {
+  Shape shape = is_scalar() ? Shape() : param;
+  if (is_factor()) shape.at(shape.size() - (per == Per::Rows ? 1 : 2)) = 1;
+  return shape;
+}
+
 std::optional<DType> StateList::dtype_for(DType param, const Precision& precision) const {
   if (!is_kept(precision)) return {};
   if (is_scalar()) return DType::Float32;  // 16 bits would stop counting
+  // A factor is small, and an average in 16 bits would stall.
+  if (is_factor()) return param == DType::Float64 ? param : DType::Float32;
   if (holds == Holds::Master) {
     return param == storage->param ? std::optional(storage->dtype) : std::nullopt;
   }
@@ -61,8 +74,8 @@ void check_rule(const Rule& rule) {
     throw ValueError(
         text(kernel.name, ": a rule takes the parameters, the gradients and its state"));
   }
-  if ((rule.norms > 0) != static_cast<bool>(rule.finish)) {
-    throw ValueError(text(kernel.name, ": a rule has both norms and finish, or neither"));
+  if (rule.norms > 0 && !rule.finish) {
+    throw ValueError(text(kernel.name, ": a rule that has norms needs finish"));
   }
   for (const Rule::State& state : rule.state) {
     if (std::ranges::count(tensor_states(rule), state.name) == 0 &&
@@ -79,6 +92,9 @@ std::vector<StateList> state_lists(const Rule& rule) {
   const auto add = [&](const std::string& name, Holds holds) {
     const auto declared = std::ranges::find(rule.state, name, &Rule::State::name);
     lists.push_back({declared == rule.state.end() ? Rule::State{name} : *declared, holds});
+    const Per per = lists.back().per;
+    if (holds == Holds::Elements && (per == Per::Rows || per == Per::Columns))
+      lists.back().holds = Holds::Factor;
   };
   for (const std::string& name : tensor_states(rule)) add(name, Holds::Elements);
   for (const std::string& name : scalar_states(rule)) add(name, Holds::Scalar);

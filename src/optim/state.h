@@ -14,6 +14,7 @@ namespace lanewise {
 struct StateList : Rule::State {
   enum class Holds : uint8_t {
     Elements,  // of the rule, in the parameter's shape
+    Factor,    // of the rule, with one value for each row or for each column
     Scalar,    // of the rule, 0-d
     Master,    // the companion of a parameter's storage
     Count,     // 0-d: the steps so far, for the noise of a rule that does not count them
@@ -25,7 +26,8 @@ struct StateList : Rule::State {
   /// For a Count: whether the rule has one of its own, which then serves.
   bool is_redundant = false;
 
-  bool is_the_rules() const { return holds == Holds::Elements || holds == Holds::Scalar; }
+  bool is_the_rules() const { return holds <= Holds::Scalar; }
+  bool is_factor() const { return holds == Holds::Factor; }
   bool is_scalar() const { return holds == Holds::Scalar || holds == Holds::Count; }
   bool starts_as_parameter() const { return storage != nullptr && storage->starts_as_copy; }
   /// Whether float16 could round it to zero, and the rule then divide by that.
@@ -33,6 +35,9 @@ struct StateList : Rule::State {
 
   /// Whether a step of this precision takes the list at all.
   bool is_kept(const Precision& precision) const;
+  /// Whether a parameter of so many dimensions has this list, rather than another in its place.
+  bool suits_rank(size_t rank, const Precision& precision) const;
+  Shape shape_for(const Shape& param) const;
   /// Of a new tensor for a parameter of dtype `param`. Nothing if that parameter has none.
   std::optional<DType> dtype_for(DType param, const Precision& precision) const;
 };

@@ -24,7 +24,8 @@ void keep_vector(Tensor& vector, int64_t size, DType dtype, Device device, Host&
 }
 
 bool checks_gradients(const StepOptions& options) {
-  return options.max_grad_norm || options.scale || (options.found_inf && options.skipped_steps);
+  const bool may_overflow = options.scale || (options.found_inf && options.skipped_steps);
+  return options.max_grad_norm || (may_overflow && !options.is_checked);
 }
 
 }  // namespace
@@ -34,7 +35,7 @@ FusedStep::FusedStep(const Rule& rule)
       measure_(measure_kernel(rule)),
       update_(update_kernel(rule)),
       norm_lists_(rule.norms) {
-  if (rule.norms > 0) finish_ = finish_kernel(rule);
+  if (rule.finish) finish_ = finish_kernel(rule);
 }
 
 void FusedStep::check(std::span<const Argument> arguments, const Precision& precision) const {
@@ -80,7 +81,7 @@ void FusedStep::add_step_scalars(const StepOptions& options, bool has_measured) 
       .master_weights = options.precision.master_weights,
       .step = options.precision_state.step,
       .weights = finish_ ? options.shards.weights : Tensors(),
-      .offsets = stochastic ? options.shards.offsets : Tensors()};
+      .offsets = options.shards.offsets};
   if (has_measured) {
     for (size_t k = 0; k < kSums; ++k) scalars.sums[k] = Scalar(element(sums_, k));
     if (options.skipped_steps) scalars.skipped_before = Scalar(element(skipped_before_, 0));
@@ -128,17 +129,19 @@ void FusedStep::operator()(std::span<const Argument> arguments, const StepOption
   arguments_.emplace_back(options.precision_state.master_remainder);
   arguments_.insert(arguments_.end(), scalars.begin(), scalars.end());
   add_step_scalars(options, has_measured);
-  if (finish_) add_norm_sums(params.tensors(), host);
+  if (rule_.norms > 0) add_norm_sums(params.tensors(), host);
   const Call call{.arguments = arguments_, .groups = options.groups};
   update_plan_.bind(update_, call);
   if (finish_) finish_plan_.bind(*finish_, call);
 
+  if (options.before_update) options.before_update();
   // Only now, so that a call that is refused and then made again meets the other processes once.
   const auto& all_reduce = options.shards.all_reduce;
   if (has_measured && all_reduce) all_reduce(sums_);
   host.run(update_plan_, options.stream);
   if (!finish_) return;
   if (all_reduce && norm_sums_.data() != nullptr) all_reduce(norm_sums_);
+  if (options.before_finish) options.before_finish();
   host.run(finish_plan_, options.stream);
 }
 

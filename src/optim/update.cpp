@@ -5,6 +5,7 @@
 #include "ops/checks.h"
 #include "ops/squares.h"
 #include "optim/state.h"
+#include "trace/reductions.h"
 
 namespace lanewise {
 namespace {
@@ -66,6 +67,7 @@ class Update {
     norm_sums_ = take(rule.norms);
 
     find_storage(masters);
+    find_factors();
     inputs_ = {storage_->read(param_), settle(tensors_[kGrads], step_)};
     for (const Value& state : states()) inputs_.push_back(plain_storage().read({state}));
     inputs_.insert(inputs_.end(), scalars_.begin(), scalars_.end());
@@ -75,7 +77,8 @@ class Update {
   void run() {
     const std::vector<Value> updated = definition().body(inputs_);
     expect_count(updated, 1 + states().size() + rule_.scalar_states + rule_.norms);
-    if (rule_.norms == 0) storage_->write(param_, updated[0], noise_for(0));
+    refuse_reductions_of_shards();
+    if (!rule_.finish) storage_->write(param_, updated[0], noise_for(0));
     size_t next = 1;
     for (const Value& state : states()) {
       if (state.present()) plain_storage().write({state}, updated[next], noise_for(next));
@@ -117,6 +120,21 @@ class Update {
       storage_ = &storage;
       param_.companion = masters[k];
     }
+  }
+
+  void find_factors() const {
+    for (size_t k = kGrads + 1; const StateList& list : state_lists(rule_)) {
+      if (list.is_factor() && tensors_[k].present())
+        per_line(tensors_[k], list.per == Rule::State::Per::Rows ? -1 : -2);
+      ++k;
+    }
+  }
+
+  /// Only a rule's norms are added up over the processes.
+  void refuse_reductions_of_shards() const {
+    if (!step_.offsets.present() || Trace::current().requests.empty()) return;
+    throw ValueError(text(definition().name, ": has a reduction, so its parameters cannot be ",
+                          "sharded: each process would reduce only its own part"));
   }
 
   /// `output` is the place among the rule's results.

@@ -11,8 +11,10 @@ from lanewise.torch._clip import (
     get_total_norm,
 )
 from lanewise.torch._fuse import fuse, unfuse
+from lanewise.torch._joint import Joint
 from lanewise.torch._kernel_optimizer import KernelOptimizer
 from lanewise.torch._loss import linear_cross_entropy
+from lanewise.torch._matrix_optimizers import Adafactor, Muon
 from lanewise.torch._modules import LayerNorm, RMSNorm
 from lanewise.torch._multi_tensor import (
     MultiTensorApply,
@@ -46,16 +48,19 @@ __all__ = [
     "LAMB",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
     "FusedAdam",
     "GradScaler",
+    "Joint",
     "KernelOptimizer",
     "LayerNorm",
     "Lion",
     "MultiTensorApply",
+    "Muon",
     "NAdam",
     "RAdam",
     "RMSNorm",

@@ -43,6 +43,15 @@ def _check_tensor(where: str, value: Any, param: torch.Tensor, dtype: torch.dtyp
         raise ValueError(f"{where} has dtype {value.dtype}, but must be {need}")
 
 
+def _check_factor(where: str, value: Any, shape: list[int], param: torch.Tensor) -> None:
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        raise ValueError(f"{where} must be a tensor of floats")
+    if list(value.shape) != shape:
+        raise ValueError(f"{where} has shape {tuple(value.shape)}, but needs {tuple(shape)}")
+    if value.is_meta and not param.is_meta:
+        raise ValueError(f"{where} is on the meta device, so it has no values")
+
+
 def _check_scalar(where: str, value: Any, is_count: bool) -> None:
     if isinstance(value, torch.Tensor):
         if value.numel() != 1:
@@ -83,7 +92,12 @@ class _Fitter:
             return self._writable(scalar_state(value, param, dtype))
         if declared.is_master and not declared.is_kept(self._precision):
             raise ValueError(f"{where} needs an optimizer with master_weights=True")
-        _check_tensor(where, value, param, dtype if declared.is_master else None)
+        if declared.is_the_rules and not declared.suits_rank(param.dim(), self._precision):
+            raise ValueError(f"{where} is not for a parameter of shape {tuple(param.shape)}")
+        if declared.is_factor:
+            _check_factor(where, value, declared.shape_for(param.shape), param)
+        else:
+            _check_tensor(where, value, param, dtype if declared.is_master else None)
         # Narrower state would stall where this optimizer's own does not. Wider state stays.
         if value.dtype != dtype:
             dtype = torch.promote_types(value.dtype, dtype) if value.itemsize > 1 else dtype
@@ -103,13 +117,13 @@ class _Fitter:
         return tensor
 
 
-def _needed_keys(optimizer: FusedOptimizer, where: str, group: Group) -> list[str]:
+def _needed(optimizer: FusedOptimizer, where: str, group: Group) -> list[_core.StateList]:
     try:
         optimizer._hyperparameters(group)
-        keys = [each.name for each in optimizer._layout().used_by(group) if each.is_the_rules]
+        lists = [each for each in optimizer._layout().used_by(group) if each.is_the_rules]
     except KeyError as missing:
         raise ValueError(f"{where} lacks {missing}") from None
-    return [key for key in keys if key not in optimizer._optional_state]
+    return [each for each in lists if each.name not in optimizer._optional_state]
 
 
 @contextlib.contextmanager
@@ -142,10 +156,12 @@ def exact_state(optimizer: FusedOptimizer) -> Iterator[None]:
 
     def put_back(_: torch.optim.Optimizer) -> None:
         """Only now do the groups of an old checkpoint have their defaults."""
+        precision = optimizer._layout().precision
         try:
             for index, group in enumerate(optimizer.param_groups):
-                keys = _needed_keys(optimizer, f"{call}: param_groups[{index}]", group)
+                lists = _needed(optimizer, f"{call}: param_groups[{index}]", group)
                 for param in filter(loaded.get, group["params"]):
+                    keys = [each.name for each in lists if each.suits_rank(param.dim(), precision)]
                     if missing := [key for key in keys if key not in loaded[param]]:
                         raise ValueError(f"{labels[param]} lacks {missing[0]!r}")
         except Exception:

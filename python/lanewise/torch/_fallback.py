@@ -44,7 +44,7 @@ def step_with_pytorch(optimizer: FusedOptimizer, step: Any, reason: str) -> None
     if max_norm is not None:
         clip_grads_with_norm_(params, max_norm, norm)
     with _without_scaler(optimizer):  # and without the hooks, which have fired already
-        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+        optimizer._run_pytorchs(step.__wrapped__ if getattr(step, "hooked", False) else step)
 
 
 @contextlib.contextmanager

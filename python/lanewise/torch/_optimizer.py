@@ -9,7 +9,7 @@ import math
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -79,6 +79,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     had_gradients = False
     #: Applies a clip that Accelerate's wrapper has put off, and has not given to this step.
     _late_clip: Callable[[], None] | None = None
+
+    #: Set for one step by a Joint: more arguments for the stepper.
+    _from_joint: Mapping[str, Any] = {}
 
     # Made when first needed, so that a copy or an unpickled optimizer makes its own.
     _plain_stepper: _core.Stepper | None = None
@@ -306,6 +309,16 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _hyperparameters_by_group(self) -> list[tuple[Any, ...]]:
         return list(zip(*map(self._hyperparameters, self.param_groups), strict=True))
 
+    def _run_options(self, device: torch.device | None = None) -> Mapping[str, Any]:
+        """A stepper's further arguments. Without a device, all the parameters are on one."""
+        return self._from_joint
+
+    def _why_unsupported(self, grads: Gradients) -> str | None:
+        return why_unsupported([*grads, *grads.values()])
+
+    def _run_pytorchs(self, step: Callable[[Any], Any]) -> None:
+        step(self)
+
     def _step(self) -> None:
         if self._late_clip is not None:
             self._late_clip()
@@ -320,12 +333,17 @@ class FusedOptimizer(torch.optim.Optimizer):
             return False
         layout = self._layout()
         tensors = _core.Walk(
-            [(group["params"], layout.keys(group)) for group in groups], self.state
+            [(group["params"], layout.keys(group)) for group in groups],
+            self.state,
+            layout.stand_ins,
         )
         outcome = self._outcome or ()
         inputs: tuple[Any, ...] = self.max_grad_norm, self._scale, self.found_inf, *outcome
+        more = self._run_options()
         try:
-            stepper.run(tensors, self._hyperparameters_by_group(), layout.precision, *inputs)
+            stepper.run(
+                tensors, self._hyperparameters_by_group(), layout.precision, *inputs, **more
+            )
         except (TypeError, ValueError):  # nothing was written; if it is a fault, it is raised again
             return False
         self.had_gradients = True
@@ -343,7 +361,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             outcome.grad_norm.zero_()
             outcome.step_skipped.zero_()
             return
-        reason = why_unsupported([*params, *grads.values()])
+        reason = self._why_unsupported(grads)
         if any(group.get("differentiable") for group in self.param_groups):
             reason = "the step is to be differentiable"
         self._renew_state()
@@ -397,6 +415,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for declared in sorted(layout.used_by(group), key=lambda each: not each.is_scalar):
             key, first, is_scalar = declared.name, declared.first, declared.is_scalar
             for param in params:
+                if not declared.suits_rank(param.dim(), layout.precision):
+                    continue
                 found = (state := self.state[param]).get(key)  # PyTorch's SGD has None for none
                 if found is not None and not is_scalar:
                     continue
@@ -430,18 +450,26 @@ class FusedOptimizer(torch.optim.Optimizer):
         else:
             step(self.max_grad_norm, scale, found_inf, *outcome)
 
-    def _step_across(self, parts: list[Gradients], grads: Gradients) -> None:
-        """The devices share one norm and one decision. The clip factor rides in the scale."""
-        skipped, norm = self.step_skipped, self.grad_norm
-        scale = _on(skipped.device, self._scale)
-        skip = torch.as_tensor(self.found_inf if self.found_inf is not None else 0).to(skipped) != 0
-        if self._can_skip():
-            norm = norm_of(grads.values())
-            norm = (norm if scale is None else norm / scale).to(self.grad_norm)
-            skip = skip | ~norm.isfinite()
+    def _settle(self, norm: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
+        """One decision for several steps, from the norm of all their gradients.
+
+        Gives the unscaled norm, the scale to divide by, and the skip. The clip rides in the scale.
+        """
+        scale, found_inf = _on(norm.device, self._scale), _on(norm.device, self.found_inf)
+        norm = norm if scale is None else norm / scale.reshape(())
+        skip = ~norm.isfinite()
+        if found_inf is not None:
+            skip |= found_inf.reshape(()) != 0
         if self.max_grad_norm is not None:
-            scale = torch.ones_like(skipped) if scale is None else scale
-            scale = scale / (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+            factor = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+            scale = factor.reciprocal() if scale is None else scale / factor
+        return norm, scale, skip
+
+    def _step_across(self, parts: list[Gradients], grads: Gradients) -> None:
+        """The devices share one norm and one decision."""
+        norm, scale, skip = self.grad_norm, None, torch.zeros((), dtype=torch.bool)
+        if self._can_skip():
+            norm, scale, skip = self._settle(norm_of(grads.values()).to(norm.device))
         steps = []
         for part in parts:
             device = next(iter(part)).device
@@ -451,7 +479,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for step in steps:
                 step(only_checks=only_checks)
         self.grad_norm.copy_(norm)
-        self._report_skip(skip.reshape(()))
+        self._report_skip(skip)
 
     def _prepare(self, grads: Gradients) -> Callable[..., None]:
         """A step of these parameters, all on one device. It takes a stepper's other arguments."""
@@ -471,6 +499,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._hyperparameters_by_group(),
             layout.precision,
             shards=self._shards_on(device),
+            **self._run_options(device),
         )
 
     def _stepper_on(self, device: torch.device) -> _core.Stepper:

@@ -45,6 +45,15 @@ def whole(tensor: Any) -> torch.Tensor:
     return gathered
 
 
+def split_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
+    """Undoes `whole`, for a tensor that every rank has. The result does not hold on to it."""
+    if not is_sharded(like):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).clone()
+
+
 def _split_dims(tensor: Any) -> list[int]:
     if not is_sharded(tensor) or tensor.device_mesh.get_coordinate() is None:
         return []

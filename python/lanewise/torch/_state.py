@@ -56,11 +56,13 @@ def scalar_state(
 def new_state(
     declared: _core.StateList, first: float, param: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """0-d, or of the parameter's layout and sharding."""
+    """0-d, a factor, or of the parameter's layout and sharding."""
     if declared.is_scalar:
         return scalar_state(first, param, dtype)
     if declared.starts_as_parameter:
         return param.detach().to(dtype)
+    if declared.is_factor:
+        return torch.full(declared.shape_for(param.shape), first, dtype=dtype, device=param.device)
     state = torch.zeros_like(param, dtype=dtype)
     if first != 0:
         as_real(local(state)).fill_(first)
