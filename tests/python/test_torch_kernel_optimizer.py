@@ -1,6 +1,9 @@
 """A user's kernel as an optimizer."""
 
 import pickle
+import runpy
+from collections import defaultdict
+from pathlib import Path
 from typing import ClassVar
 
 import cloudpickle
@@ -9,7 +12,18 @@ import torch
 
 import lanewise as lw
 import lanewise.torch as lt
-from torch_support import assert_identical, parameters, snapshot, through_a_file, train
+from torch_support import (
+    assert_identical,
+    parameters,
+    parameters_of,
+    snapshot,
+    through_a_file,
+    train,
+)
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "python"
+CautiousAdamW = runpy.run_path(EXAMPLES / "cautious_adamw.py")["CautiousAdamW"]
+ScheduleFree = runpy.run_path(EXAMPLES / "schedule_free.py")["ScheduleFree"]
 
 
 @lw.kernel
@@ -110,3 +124,127 @@ def test_cloudpickle_sends_a_class_that_cannot_be_imported():
     optimizer.step()
     reference.step()
     torch.testing.assert_close(param, theirs)
+
+
+MATRICES = [(), (7,), (3, 5), (1, 6), (6, 1), (2, 70, 40), (300, 2100)]
+
+
+def follow(optimizer, formula, steps=4):
+    """`formula(p, g, state, t)` gives the new parameter in float64, and changes its state."""
+    params = parameters_of(optimizer)
+    expected, states = [p.cpu().double() for p in params], [defaultdict(int) for _ in params]
+    for step in range(steps):
+        train(optimizer, [step])
+        for k, param in enumerate(params):
+            expected[k] = formula(expected[k], param.grad.cpu().double(), states[k], step + 1)
+    close = {"rtol": 2e-5, "atol": 2e-6, "check_dtype": False, "check_device": False}
+    torch.testing.assert_close(params, expected, **close)
+    for param, state in zip(params, states, strict=True):
+        shared = state.keys() & optimizer.state[param].keys()
+        found, wanted = ({key: x[key] for key in shared} for x in (optimizer.state[param], state))
+        assert shared
+        torch.testing.assert_close(found, wanted, **close)
+
+
+def test_the_cautious_example_follows_its_paper(torch_device):
+    def formula(p, g, state, t):
+        m = state["exp_avg"] = 0.5 * state["exp_avg"] + 0.5 * g
+        v = state["exp_avg_sq"] = 0.75 * state["exp_avg_sq"] + 0.25 * g * g
+        mask = (m * g > 0).double()
+        update = m / (1 - 0.5**t) / ((v / (1 - 0.75**t)).sqrt() + 1e-8)
+        return p - 0.1 * (0.01 * p + update * mask / mask.mean().clamp(min=1e-3))
+
+    params = parameters(torch_device, shapes=MATRICES[:-1])
+    follow(CautiousAdamW(params, lr=0.1, betas=[0.5, 0.75]), formula)
+
+
+def test_the_schedule_free_example_follows_its_paper(torch_device):
+    averages = []
+
+    def formula(y, g, state, t):
+        key, square = ("row_square", (g * g).mean(-1, True)) if g.dim() > 1 else ("square", g * g)
+        v = state[key] = 0.999 * state[key] + 0.001 * square
+        rate = 0.1 * min(t / 3, 1)
+        z = state.get("z", y) - rate * (g / ((v / (1 - 0.999**t)).sqrt() + 1e-8) + 0.2 * y)
+        state.update(z=z, sum=state["sum"] + rate**2 * z, total=state["total"] + rate**2)
+        averages.append(state["sum"] / state["total"])
+        return 0.1 * z + 0.9 * averages[-1]
+
+    params = parameters(torch_device, shapes=MATRICES)
+    optimizer = ScheduleFree(params, lr=0.1, weight_decay=0.2, warmup_steps=3)
+    follow(optimizer, formula)
+    with optimizer.averaged():
+        torch.testing.assert_close(
+            params, [x.to(params[0]) for x in averages[-len(params) :]], rtol=2e-5, atol=2e-6
+        )
+
+
+@lw.kernel
+def by_lines(p, g, m, peaks, sums, others, *, rates=(0.5, 0.25, 0.125)):
+    """Each kind of value reaches each kind of state, and old values are read beside new ones."""
+    m = m * rates[0] + g
+    if peaks is None:
+        return p - m, m, None, None, None
+    new_peaks = lw.max(peaks * rates[1], lw.amax(abs(m + sums * 1e-3), axis=-1))
+    new_sums = sums * rates[2] + lw.mean(p * m / new_peaks, axis=-2) + lw.mean(g, per_tensor=True)
+    others = others + lw.amax(g + new_sums, axis=-2) * lw.mean(new_peaks, axis=-2) * 0.1
+    return (
+        p - (m / new_peaks + new_sums - sums + others + peaks) * 0.1,
+        m,
+        new_peaks,
+        new_sums,
+        others,
+    )
+
+
+class ByLines(lt.KernelOptimizer):
+    kernel = by_lines
+    row_state = ("peaks",)
+    column_state = ("sums", "others")
+    initial_state = {"peaks": 8}  # noqa: RUF012
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_state_for_each_row_and_column(torch_device, is_transposed):
+    def formula(p, g, state, t):
+        m = state["m"] = state["m"] * 0.5 + g
+        if g.dim() < 2:
+            return p - m
+        peaks, sums = state.get("peaks", torch.tensor(8.0)), state["sums"]
+        state["peaks"] = torch.maximum(peaks * 0.25, (m + sums * 1e-3).abs().amax(-1, True))
+        state["sums"] = sums * 0.125 + (p * m / state["peaks"]).mean(-2, True) + g.mean()
+        state["others"] += (g + state["sums"]).amax(-2, True) * state["peaks"].mean(-2, True) * 0.1
+        return p - (m / state["peaks"] + state["sums"] - sums + state["others"] + peaks) * 0.1
+
+    params = parameters(torch_device, shapes=MATRICES)
+    params = [p.mT.contiguous().mT if is_transposed and p.dim() > 1 else p for p in params]
+    optimizer = ByLines(params)
+    follow(optimizer, formula, steps=3)
+    resumed = ByLines([param.clone() for param in params])
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_identical(train(resumed, [4]), train(optimizer, [4]))
+
+
+def by_column(body):
+    return define(body, column_state=["c"])
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda p: ByLines(p, rates=(1, 2)), r"rates is \(1, 2\), but must be a tuple of 3"),
+        (lambda p: define(lambda p, g, *, betas: p)(p, 0.9), "betas is 0.9, but must be a tuple"),
+        (lambda p: define(lambda p, g: p, row_state=["g"]), "row_state has 'g', which the kernel"),
+        (lambda p: define(lambda p, g, m: p, row_state="m", vector_state="m"), "listed twice"),
+        (lambda p: define(lambda p, g, r: (p - g, g), row_state=["r"])(p), "r.* for each row, but"),
+        (lambda p: by_column(lambda p, g, c: (p - g, g))(p), "c.* for each column, but"),
+        (lambda p: by_column(lambda p, g, c: (p - g, lw.sum(g, axis=-1)))(p), "for each column"),
+        (lambda p: by_column(lambda p, g, c: (p - g, c * 2))(p), "must take a reduction down"),
+        (lambda p: by_column(lambda p, g, c: (p - lw.sum(c), c))(p), "cannot be reduced again"),
+    ],
+)
+def test_a_mistake_with_tuples_or_lines_is_named_and_nothing_is_written(misuse, message):
+    params = parameters("cpu", shapes=[(3, 5)])
+    with pytest.raises((TypeError, ValueError), match=message):
+        train(misuse(params), [0])
+    assert_identical(params, parameters("cpu", shapes=[(3, 5)]))

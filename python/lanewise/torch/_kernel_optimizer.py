@@ -14,18 +14,40 @@ from lanewise._kernel import Kernel
 from lanewise.torch._optimizer import FusedOptimizer, Group, number
 from lanewise.torch._signature import parameters_of
 
+_SHAPES = {
+    "row_state": _core.Per.rows,
+    "column_state": _core.Per.columns,
+    "vector_state": _core.Per.vector_elements,
+}
+
+
+def _tuple_lengths(kernel: Kernel) -> dict[str, int]:
+    """The hyperparameters that are tuples: those whose default is one, and `betas`."""
+    defaults = {"betas": (None, None)} | kernel._defaults
+    return {key: len(x) for key in kernel._scalars if isinstance(x := defaults.get(key), tuple)}
+
+
+def _entries(key: str, length: int) -> list[str]:
+    return [f"{key}[{k}]" for k in range(length)]
+
 
 class _RuleKernel(_core.Kernel):
-    """A user's kernel in a rule's form: the scalar state comes first, and `step` is counted."""
+    """A user's kernel in a rule's form.
+
+    The scalar state comes first, `step` is counted, and each entry of a tuple is a scalar.
+    """
 
     def __init__(self, kernel: Kernel, scalar_states: list[str], others: list[str]) -> None:
-        super().__init__(kernel.__name__, kernel._tensors, scalar_states + others, {})
-        self._kernel, self._names = kernel, kernel._tensors + scalar_states + others
+        self._tuples = {key: _entries(key, n) for key, n in _tuple_lengths(kernel).items()}
+        scalars = scalar_states + [name for key in others for name in self._tuples.get(key, [key])]
+        super().__init__(kernel.__name__, kernel._tensors, scalars, {})
+        self._kernel, self._names = kernel, kernel._tensors + scalars
         self._results = len(kernel._tensors) - 1 + len(set(scalar_states) - {"step"})
         self._counts = "step" in scalar_states
 
     def _run_body(self, values: list[Any]) -> tuple[Any, ...]:
         kernel, given = self._kernel, dict(zip(self._names, values, strict=True))
+        given |= {key: tuple(map(given.get, names)) for key, names in self._tuples.items()}
         counted = []
         if self._counts:
             given["step"] += 1
@@ -37,7 +59,9 @@ class _RuleKernel(_core.Kernel):
                 f"{kernel.__name__}: returns {0 if returned is None else len(results)} values, "
                 f"but must return {self._results}: the parameter, and then each state"
             )
-        return *results, *counted
+        # State that this parameter lacks is None, and so may its result be.
+        absent = {k for k, name in enumerate(kernel._tensors[1:]) if given[name] is None}
+        return *(0 if k in absent else x for k, x in enumerate(results)), *counted
 
 
 class _RuleAttribute:
@@ -46,21 +70,21 @@ class _RuleAttribute:
     def __init__(self, kernel: Kernel, states: list[str], others: list[str]) -> None:
         self._recipe = kernel, states, others
         self.rule = _RuleKernel(kernel, states, others)._rule(len(states))
-        self._firsts: list[tuple[str, float | str]] = []
+        self._declared: list[tuple[Any, ...]] = []
 
-    def declare(self, key: str, first: float | str) -> None:
-        self.rule.declare(key, first)
-        self._firsts.append((key, first))
+    def declare(self, *declaration: Any) -> None:
+        self.rule.declare(*declaration)
+        self._declared.append(declaration)
 
     def __get__(self, instance: object, owner: type | None = None) -> _core.Rule:
         return self.rule
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self._recipe, self._firsts
+        return type(self), self._recipe, self._declared
 
-    def __setstate__(self, firsts: list[tuple[str, float | str]]) -> None:
-        for key, first in firsts:
-            self.declare(key, first)
+    def __setstate__(self, declared: list[tuple[Any, ...]]) -> None:
+        for declaration in declared:
+            self.declare(*declaration)
 
 
 class KernelOptimizer(FusedOptimizer):
@@ -73,10 +97,16 @@ class KernelOptimizer(FusedOptimizer):
     kernel: ClassVar[Kernel]
     #: The scalars that are state, one number for each parameter. They are returned last.
     scalar_state: ClassVar[tuple[str, ...]] = ()
+    #: The tensors with one value for each row, and for each column, of a parameter's last two axes.
+    #: They are None for a parameter of under two dimensions, which alone has the `vector_state`.
+    row_state: ClassVar[tuple[str, ...]] = ()
+    column_state: ClassVar[tuple[str, ...]] = ()
+    vector_state: ClassVar[tuple[str, ...]] = ()
     #: For state that does not start at zero: a number, or the name of a hyperparameter.
     initial_state: ClassVar[Mapping[str, float | str]] = {}
 
     _defaults: ClassVar[dict[str, Any]]
+    _tuples: ClassVar[dict[str, int]]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -104,12 +134,28 @@ class KernelOptimizer(FusedOptimizer):
                 raise TypeError(
                     f"{name}: initial_state has {key}={value!r}, which the kernel lacks"
                 )
-            made.declare(key, value if isinstance(value, str) else float(value))
+        shapes = cls._shapes_of_state()
+        for key in sorted(state_names):
+            first = cls.initial_state.get(key, 0)
+            first = first if isinstance(first, str) else float(first)
+            made.declare(key, first, shapes.get(key, _core.Per.elements))
+        cls._tuples = _tuple_lengths(kernel)
         parameters = inspect.signature(kernel).parameters
         cls._defaults = {key: parameters[key].default for key in others}
         cls._rule = made  # type: ignore[assignment]
         if inspect.unwrap(cls.__init__) is KernelOptimizer.__init__:
             cls._declare(parameters_of(KernelOptimizer.__init__) + [parameters[k] for k in others])
+
+    @classmethod
+    def _shapes_of_state(cls) -> dict[str, _core.Per]:
+        shapes: dict[str, _core.Per] = {}
+        for attribute, per in _SHAPES.items():
+            for key in getattr(cls, attribute):
+                if key in shapes or key not in cls.kernel._tensors[2:]:
+                    fault = "is listed twice" if key in shapes else "the kernel lacks"
+                    raise TypeError(f"{cls.__name__}: {attribute} has {key!r}, which {fault}")
+                shapes[key] = per
+        return shapes
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         """Hyperparameters go by name, or in the kernel's order."""
@@ -125,7 +171,17 @@ class KernelOptimizer(FusedOptimizer):
             if defaults.setdefault(key, kwargs.pop(key, default)) is inspect.Parameter.empty:
                 raise TypeError(f"{name}: {key} is missing")
         super().__init__(params, defaults, **kwargs)
+        self._hyperparameters_by_group()  # refuses a tuple of the wrong length now
 
     def _hyperparameters(self, group: Group) -> list[Any]:
-        values = [group[key] for key in self._defaults]
+        values: list[Any] = []
+        for key in self._defaults:
+            value, length = group[key], self._tuples.get(key)
+            if length is not None and not (
+                isinstance(value, tuple | list) and len(value) == length
+            ):
+                raise ValueError(
+                    f"{type(self).__name__}: {key} is {value!r}, but must be a tuple of {length}"
+                )
+            values += [value] if length is None else value
         return [number(x) if isinstance(x, torch.Tensor) else x for x in values]
