@@ -11,6 +11,7 @@ import sys
 import warnings
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -20,6 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import distributed_kernel_cases
+import lanewise as lw
 import lanewise.torch as lt
 from torch_support import ALL, assert_identical, parameters, parameters_of, random, set_gradients
 
@@ -101,6 +103,46 @@ def every_optimizer_matches_one_process(device, folder):
     for name in ("AdamW", "LAMB") if device != "cpu" else ALL:
         options = {"max_grad_norm": 20.0, "reductions": 1 + (name == "LAMB")}
         torch.testing.assert_close(*compare(device, layouts, name, **options), **CLOSE)
+
+
+def a_joint_has_one_norm_and_its_matrix_optimizers_fall_back(device, folder):
+    if device != "cpu" and dist.get_backend() == "gloo":  # PyTorch's code gathers on the device
+        return
+
+    def make(x):
+        optimizers = lt.Muon(x[:1], lr=0.01), lt.Adafactor(x[1::2]), lt.AdamW(x[2:3], eps=0.01)
+        return lt.Joint(optimizers, max_grad_norm=20.0)
+
+    params, layout = parameters(device, shapes=SHAPES), (line(device), [Shard(0)])
+    shards = [split(x, *layout) for x in params]
+    alone, together = make(params), make(shards)
+    for step in range(4):
+        set_gradients(params, step)
+        if step == 2:
+            params[3].grad[-1] = math.inf
+            together.load_state_dict(copy.deepcopy(together.state_dict()))
+        for shard, param in zip(shards, params, strict=True):
+            shard.grad = split(param.grad, *layout)
+        alone.step()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*sharded, so PyTorch's own code runs")
+            together.step()
+    assert together.skipped_steps.item() == 1
+    (found, states), (expected, expected_states) = everything(together), everything(alone)
+    torch.testing.assert_close([found[1:], states], [expected[1:], expected_states], **CLOSE)
+    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=2e-3)  # products in bfloat16
+
+
+def a_users_reduction_is_refused_and_weights_are_averaged(device, folder):
+    class Normed(lt.KernelOptimizer):
+        kernel = lw.kernel(lambda p, g: p - g / lw.amax(abs(g), per_tensor=True))
+
+    param, average = (split(random((7, 3), k).to(device), line(device), [Shard(0)]) for k in (0, 1))
+    param.grad = param.clone()
+    with pytest.raises(ValueError, match="has a reduction, so its parameters cannot be sharded"):
+        Normed([param]).step()
+    lt.get_ema_multi_avg_fn(0.75)([average], [param], 1)
+    torch.testing.assert_close(whole(average), 0.75 * random((7, 3), 1) + 0.25 * random((7, 3), 0))
 
 
 def unscaling_first_shares_the_overflow(device, folder):
@@ -261,6 +303,8 @@ def state_that_is_not_sharded_alike_is_refused(device, folder):
 
 CASES = [
     every_optimizer_matches_one_process,
+    a_joint_has_one_norm_and_its_matrix_optimizers_fall_back,
+    a_users_reduction_is_refused_and_weights_are_averaged,
     unscaling_first_shares_the_overflow,
     shards_of_rows_get_the_noise_of_one_process,
     a_replica_counts_once,

@@ -4,6 +4,7 @@ from lanewise.torch import _check_version  # noqa: F401
 
 # isort: split
 from lanewise._autograd import calls as _calls  # noqa: F401 (torch.export.load needs its operator)
+from lanewise.torch._averaging import get_ema_multi_avg_fn
 from lanewise.torch._clip import (
     clip_grad_norm_,
     clip_grad_value_,
@@ -71,6 +72,7 @@ __all__ = [
     "clip_grads_with_norm_",
     "fuse",
     "fuse_step",
+    "get_ema_multi_avg_fn",
     "get_total_norm",
     "linear_cross_entropy",
     "multi_tensor_adam",
