@@ -10,7 +10,7 @@ import torch
 
 HERE = Path(__file__).parent
 ON_ANY_DEVICE = ["step.py", "elementwise.py", "layers.py", "optimizers.py", "long_lists.py"]
-ON_A_GPU = ["finetune.py", "low_precision.py"]
+ON_A_GPU = ["finetune.py", "low_precision.py", "matrix_optimizers.py"]
 PLOTTED_JOBS = [
     "gelu bfloat16",
     "cast bfloat16 to float32",
