@@ -19,7 +19,7 @@ from torch_support import random
 
 WIDTH = 24
 OURS = {"rms_norm", "layer_norm", "swiglu", "geglu", "gated", "rope", "gelu", "silu"}
-OURS |= {"quick_gelu", "squared_relu", "mish"}
+OURS |= {"quick_gelu", "squared_relu", "softplus", "elu", "mish", "logsigmoid"}
 
 
 class Formula(nn.Module):
@@ -102,6 +102,12 @@ KNOWN = {
     "tanh gelu": ("activation", lambda: Formula(tanh_gelu)),
     "quick gelu": ("activation", lambda: Formula(lambda m, x: torch.sigmoid(x * 1.702) * x)),
     "squared relu": ("activation", lambda: Formula(lambda m, x: x.relu().square())),
+    "softplus": ("activation", nn.Softplus),
+    "elu": ("activation", nn.ELU),
+    "mish": ("activation", nn.Mish),
+    "mish by hand": ("activation", lambda: Formula(lambda m, x: F.softplus(x).tanh() * x)),
+    "logsigmoid": ("activation", nn.LogSigmoid),
+    "gated by mish": ("gated activation", lambda: MLP(act=nn.Mish)),
     "swiglu": ("gated activation", MLP),
     "geglu": ("gated activation", lambda: MLP(act=nn.GELU)),
     "reglu": ("gated activation", lambda: MLP(act=nn.ReLU)),
@@ -154,6 +160,9 @@ UNKNOWN = {
     "keeps its input": lambda: Formula(keeps_its_input),
     "reads values": lambda: Formula(checks_its_input),
     "another constant": lambda: Formula(lambda m, x: x * torch.sigmoid(1.7021 * x)),
+    "another threshold": lambda: nn.Softplus(threshold=15),
+    "another alpha": lambda: nn.ELU(1.00001),
+    "selu": nn.SELU,
     "a clamped gate": lambda: MLP(lambda m, x: m.down(F.silu(m.gate(x).clamp(max=99)) * m.up(x))),
     "a residual": lambda: MLP(lambda m, x: x + m.down(F.silu(m.gate(x)) * m.up(x))),
     "the gate second": lambda: Joint(gate_first=False),

@@ -278,6 +278,20 @@ def test_a_hook_sees_and_changes_what_it_did(name, when):
     assert_trains_as(ours, theirs, batch())
 
 
+def test_attributes_that_are_set_during_a_forward_stay():
+    class Counting(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            self.by_the_forward = len(input_ids)
+            return super().forward(input_ids, labels=labels)
+
+    model = Counting(tiny("llama").config)
+    model.by_a_hook = 0
+    model.model.register_forward_hook(lambda *_: setattr(model, "by_a_hook", 1))
+    lt.fuse(model)
+    assert "LogSoftmaxBackward0" not in steps_of(model(**batch()).loss)
+    assert (model.by_the_forward, model.by_a_hook) == (2, 1)
+
+
 def test_a_rope_that_is_patched_later_is_called(monkeypatch):
     ours, theirs = pair()
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (2 * q, k))
@@ -403,11 +417,13 @@ def test_bfloat16_is_as_near_to_float32_as_it_is_unfused(family, autocast, torch
         assert our_steps(ours, inputs).keys() == THROUGHOUT[family].keys()
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_torch_compile(family, torch_device):
+@pytest.mark.parametrize(("family", "is_whole"), [("llama", False), ("gemma2", True)])
+def test_torch_compile(family, is_whole, torch_device):
     torch.compiler.reset()
-    (ours, theirs), inputs = pair(family, torch_device), batch(torch_device)
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    (ours, theirs), inputs = pair(family, torch_device, num_hidden_layers=1), batch(torch_device)
+    if not is_whole:
+        ours.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=is_whole)
     loss, gradients = loss_and_gradients(compiled, inputs)
     gradients = {name.removeprefix("_orig_mod."): each for name, each in gradients.items()}
     assert_agree((loss, gradients), loss_and_gradients(theirs, inputs))

@@ -16,7 +16,7 @@ from lanewise.torch._fuse.rope import Rope
 from lanewise.torch._fuse.trial import is_opaque, widths
 
 #: Classes that a reader expects to find in the report. No name decides what is fused.
-_EXPECTED = re.compile(r"(Norm|NormGated|GELU|SiLU|GLU|Activation|MLP|Experts)$")
+_EXPECTED = re.compile(r"(Norm|NormGated|ELU|SiLU|GLU|Mish|Softplus|Activation|MLP|Experts)$")
 
 
 def _require_module(operation: str, model: Any) -> None:

@@ -64,6 +64,10 @@ _ACTIVATIONS = [
     ),
     Activation([lambda x: x * torch.sigmoid(1.702 * x)], quick_gelu, _gating(quick_gelu)),
     Activation([lambda x: F.relu(x) ** 2], squared_relu, _gating(squared_relu)),
+    Activation([F.softplus], lw.softplus, _gating(lw.softplus)),
+    Activation([F.elu], lw.elu, _gating(lw.elu)),
+    Activation([F.mish], lw.mish, _gating(lw.mish)),
+    Activation([F.logsigmoid], lw.logsigmoid, _gating(lw.logsigmoid)),
     Activation([F.relu], None, _gating(lw.relu)),
     Activation([torch.sigmoid], None, _gating(lw.sigmoid)),
 ]

@@ -92,9 +92,10 @@ class LanguageModel(patch.Patch):
             replaced[self.head] = _PutOff(head)
         twin = stand_ins.shallow_copy(module)
         twin.__dict__.update(replaced)
+        before = dict(twin.__dict__)
         output = type(module).forward(twin, *args, **kwargs)
         for name, value in twin.__dict__.items():  # what the forward has set
-            if name not in replaced and module.__dict__.get(name) is not value:
+            if name not in before or before[name] is not value:
                 module.__dict__[name] = value
         return _without_logits(output) if drops_logits else output
 

@@ -16,7 +16,7 @@ from lanewise.torch._fuse.terms import Term
 #: Operations that stand in a term as they were called. One that has no rule ends the recording
 #: before it runs, so a trial neither draws a random number nor reads a tensor's values.
 _VERBATIM = {
-    *("erf", "mish", "relu", "rsqrt", "sigmoid", "softplus", "sqrt", "tanh"),
+    *("erf", "log_sigmoid_forward", "relu", "rsqrt", "sigmoid", "sqrt", "tanh"),
     *("_log_softmax", "constant_pad_nd", "nll_loss_forward"),
     *("detach", "expand", "stack", "unsqueeze"),
 }

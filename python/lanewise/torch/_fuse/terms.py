@@ -71,6 +71,10 @@ def normed(x: Term, eps: float, weight: Term, bias: Term) -> Term:
     return total(product(x, scale, 1 if weight is None else weight), 0 if bias is None else bias)
 
 
+def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
+    return ("softplus", x, beta, threshold)
+
+
 #: Element-wise ATen operations, from the terms of their arguments.
 ARITHMETIC: dict[str, Callable[..., Term]] = {
     "add": lambda a, b, alpha=1: total(a, b if alpha == 1 else product(alpha, b)),
@@ -82,4 +86,7 @@ ARITHMETIC: dict[str, Callable[..., Term]] = {
     "pow": _power,
     "silu": lambda x: product(x, ("sigmoid", x)),
     "gelu": lambda x, approximate="none": ("gelu", x, approximate),
+    "softplus": _softplus,
+    "mish": lambda x: product(x, ("tanh", _softplus(x))),
+    "elu": lambda x, alpha=1, scale=1, input_scale=1: ("elu", x, alpha, scale, input_scale),
 }
