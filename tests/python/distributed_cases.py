@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+import distributed_fuse_cases
 import distributed_kernel_cases
 import lanewise as lw
 import lanewise.torch as lt
@@ -313,6 +314,7 @@ CASES = [
     partial_gradients_are_added_up,
     state_that_is_not_sharded_alike_is_refused,
     *distributed_kernel_cases.CASES,
+    *distributed_fuse_cases.cases(whole),
     ddp,
     checkpoints_reshard,
     fsdp2,

@@ -60,6 +60,7 @@ SPECIAL = {
         "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}
     },
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "dots3_note_audio_encoder": {"adapter_input_size": 32, "adapter_out_dim": 32},
     "dots3_note_vision_encoder": {
         "pyramid_num_routed": [-1, 4],
         "adapter_in_dim": 32,
