@@ -1,4 +1,4 @@
-"""Trains one model twice, with PyTorch's fused step and with lanewise's, and compares the runs."""
+"""Trains one model twice, with PyTorch alone and fused by lanewise, and compares the runs."""
 
 import argparse
 import dataclasses
@@ -6,8 +6,9 @@ import dataclasses
 import torch
 
 import lanewise as lw
+import lanewise.torch
 from demo import report, steps, tasks
-from demo.training import train
+from demo.training import peak_bytes, train
 
 
 def choose_task(model: str | None, on_gpu: bool) -> tasks.Task:
@@ -16,21 +17,23 @@ def choose_task(model: str | None, on_gpu: bool) -> tasks.Task:
     if model is not None:
         return tasks.pretrained(model, context=64, batch=2, steps=20)
     if on_gpu:
-        return tasks.small_gpt(width=384, layers=6, context=256, batch=32, steps=300)
-    return tasks.small_gpt(width=128, layers=4, context=64, batch=8, steps=200)
+        return tasks.small_llama(width=384, layers=6, context=256, batch=32, steps=300)
+    return tasks.small_llama(width=128, layers=4, context=64, batch=8, steps=100)
 
 
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, under float16 autocast"
-    return f"the CPU ({lw.get_simd_target()}, {lw.get_num_threads()} threads), with float16 logits"
+    return f"the CPU ({lw.get_simd_target()}, {lw.get_num_threads()} threads)"
 
 
 def main() -> None:
     usable = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     default = "cuda:0" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(prog="demo", description=__doc__)
-    parser.add_argument("--model", help="fine-tune this Hugging Face model instead of a small GPT")
+    parser.add_argument(
+        "--model", help="fine-tune this Hugging Face model instead of a small Llama"
+    )
     parser.add_argument("--steps", type=int, help="iterations of each run")
     parser.add_argument("--device", choices=usable, default=default)
     arguments = parser.parse_args()
@@ -46,10 +49,12 @@ def main() -> None:
 
     print(f"Training {task.name} on {len(task.tokens):,} tokens of this repository")
     print(f"on {describe(device)}; PyTorch {torch.__version__}\n")
-    theirs = report.with_progress("PyTorch", train(task, steps.pytorch_step, device), task.steps)
-    ours = report.with_progress("lanewise", train(task, steps.lanewise_step, device), task.steps)
+    print(lanewise.torch.fuse(task.make_model()), end="\n\n")
+    runs = (task, steps.pytorch_step), (tasks.fused(task), steps.lanewise_step)
+    theirs = report.with_progress("PyTorch", train(*runs[0], device), task.steps)
+    ours = report.with_progress("lanewise", train(*runs[1], device), task.steps)
     print()
-    report.print_comparison(theirs, ours)
+    report.print_comparison(theirs, ours, [peak_bytes(*run, device) for run in runs])
 
 
 if __name__ == "__main__":

@@ -33,9 +33,9 @@ def print_row(label: str, *cells: object) -> None:
     print(f"{label:28}" + "".join(f"{cell:>12}" for cell in cells))
 
 
-def print_comparison(theirs: list[Iteration], ours: list[Iteration]) -> None:
+def print_comparison(theirs: list[Iteration], ours: list[Iteration], peaks: list[int]) -> None:
     runs = theirs, ours
-    print_row("", "PyTorch", "lanewise", "speed-up")
+    print_row("", "PyTorch", "lanewise", "gain")
     print_row("First loss", *(f"{run[0].loss:.4f}" for run in runs))
     last = [[each.loss for each in run[-LAST_LOSSES:]] for run in runs]
     print_row(f"Mean of last {len(last[0])} losses", *(f"{statistics.mean(x):.4f}" for x in last))
@@ -45,3 +45,4 @@ def print_comparison(theirs: list[Iteration], ours: list[Iteration]) -> None:
         if before is not None and after is not None:
             cells = f"{before:.3f}", f"{after:.3f}", f"{before / after:.2f}x"
             print_row(f"{label}, median ms", *cells)
+    print_row("Peak memory, MB", *(f"{x / 1e6:.1f}" for x in peaks), f"{peaks[0] / peaks[1]:.2f}x")

@@ -1,4 +1,4 @@
-"""The only code that differs between the two runs: what happens after the backward pass."""
+"""What happens after the backward pass. The runs differ in this, and in the call of `fuse`."""
 
 from collections.abc import Callable
 

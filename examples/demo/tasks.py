@@ -1,12 +1,14 @@
 """What to train: a model, and this repository's own text as its tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+import lanewise.torch
 from demo.gpt import GPT
+from demo.llama import Llama
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ["README.md", "docs/*.md", "include/**/*.h", "python/lanewise/**/*.py"]
@@ -38,6 +40,23 @@ def small_gpt(width: int, layers: int, context: int, batch: int, steps: int) -> 
         lr=0.25 / width,
         steps=steps,
     )
+
+
+def small_llama(width: int, layers: int, context: int, batch: int, steps: int) -> Task:
+    return replace(
+        small_gpt(width, layers, context, batch, steps),
+        name=f"a Llama of {layers} layers and width {width}",
+        make_model=lambda: Llama(width, layers, context),
+    )
+
+
+def fused(task: Task) -> Task:
+    def make_model() -> torch.nn.Module:
+        model = task.make_model()
+        lanewise.torch.fuse(model)
+        return model
+
+    return replace(task, make_model=make_model)
 
 
 def pretrained(name: str, context: int, batch: int, steps: int) -> Task:

@@ -1,8 +1,12 @@
 """The training loop. Every run starts from the same weights and sees the same batches."""
 
+import copy
+import gc
+import itertools
+import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -36,9 +40,12 @@ def batches(task: Task) -> Iterator[torch.Tensor]:
 
 def loss_of(model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
     with torch.autocast(batch.device.type, torch.float16, enabled=batch.is_cuda):
-        output = model(batch[:, :-1])
+        if hasattr(model, "loss_function"):  # a Hugging Face model takes its own loss
+            loss: torch.Tensor = model(batch, labels=batch).loss
+            return loss
+        logits = model(batch[:, :-1])
     # Most CPUs multiply float16 slowly, so there only the logits and their gradients have it.
-    logits = getattr(output, "logits", output).half().float()
+    logits = logits.half().float()
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
 
 
@@ -62,3 +69,20 @@ def train(task: Task, make_step: MakeStep, device: torch.device) -> Iterator[Ite
         step()
         seconds = now(device) - start
         yield Iteration(loss.item(), scaler.get_scale() < scale, times_step, seconds)
+
+
+def peak_bytes(task: Task, make_step: MakeStep, device: torch.device) -> int:
+    """The most that PyTorch holds at once on the device, in a short run of its own."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints as it starts and stops
+    model = task.make_model()
+    # A copy is allocated within the run, even if the weights were mapped from a file.
+    short = replace(task, make_model=lambda: copy.deepcopy(model), steps=2)
+    gc.collect()  # so that no earlier run's memory is freed during this one
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        list(train(short, make_step, device))
+    changes = [
+        (event.start_ns(), event.nbytes())
+        for event in profile.kineto_results.events()
+        if event.name() == "[memory]" and event.device_type().name.lower() == device.type
+    ]
+    return int(max(itertools.accumulate(size for _, size in sorted(changes))))

@@ -9,7 +9,7 @@ import torch
 
 from demo import steps, tasks
 from demo.gpt import GPT
-from demo.training import train
+from demo.training import peak_bytes, train
 
 
 @pytest.mark.filterwarnings("error:.*PyTorch's own code runs instead")
@@ -43,3 +43,16 @@ def test_a_users_rms_norm_trains_as_pytorchs_does(torch_device):
     theirs = losses(functools.partial(torch.nn.RMSNorm, eps=1e-6))
     assert ours == pytest.approx(theirs, rel=1e-3 if device.type == "cpu" else 1e-2)
     assert min(ours[-5:]) < 0.75 * ours[0]
+
+
+def test_the_fused_llama_follows_its_unfused_loss_in_less_memory(torch_device):
+    device = torch.device(torch_device)
+    task = tasks.small_llama(width=64, layers=2, context=32, batch=8, steps=40)
+    runs = (task, steps.pytorch_step), (tasks.fused(task), steps.lanewise_step)
+    theirs, ours = ([each.loss for each in train(*run, device)] for run in runs)
+    assert ours == pytest.approx(theirs, rel=1e-3 if device.type == "cpu" else 1e-2)
+    assert min(ours[-5:]) < 0.75 * ours[0]
+
+    # Weights and two moments, in float32.
+    least = 12 * sum(each.numel() for each in task.make_model().parameters())
+    assert least < peak_bytes(*runs[1], device) < 0.95 * peak_bytes(*runs[0], device)
