@@ -13,36 +13,47 @@ using Per = Rule::State::Per;
 /// The distance from 1 to the next number.
 double epsilon_of(DType dtype) { return std::ldexp(1.0, -float_format(dtype).mantissa_bits); }
 
+/// One value for each matrix. The mean of the state itself would be taken down every column, as of
+/// any input that broadcasts; made from a row's width, each term is a row's.
+Value mean_of_rows(Value rows) {
+  return mean(where(sum(Value(1), kRow) > 0, rows, 0), Group::axis(-2));
+}
+
+/// The averages have a pass of their own, so that the others read them and need not work them out.
 auto adafactor(Value param, Value grad, Value rows, Value columns, Value variance, Value step,
                Value lr, Value beta2_decay, Value eps1, Value eps2, Value d, Value weight_decay,
-               Value maximize) {
+               Value /*maximize*/) {
   expect_state({rows, columns, variance, step});
-  if (!eps1.present()) eps1 = epsilon_of(param.dtype());
-  require_not_negative({lr, eps1, eps2, weight_decay});
+  require_not_negative({lr, eps2, weight_decay});
+  if (eps1.present()) require_not_negative({eps1});
   require(beta2_decay <= 0, beta2_decay, "must not be positive");
   require(d >= 1, d, "must be at least 1");
 
-  grad = descent(grad, param, maximize);
-  const Value steps = promote(step + 1, param);
-  const Value weight = power(steps, beta2_decay);
-  const bool is_factored = rows.present();
-  Value estimate;
-  if (is_factored) {
+  grad = promote(grad, param);
+  const Value weight = power(promote(step + 1, param), beta2_decay);
+  if (rows.present()) {
     rows = lerp(rows, mean(grad * grad, kRow), weight);
     columns = lerp(columns, mean(grad * grad, Group::axis(-2)), weight);
-    estimate = rows / max(mean(rows, Group::axis(-2)), eps1) * columns;
   } else {
-    estimate = variance = lerp(variance, grad * grad, weight);
+    variance = lerp(variance, grad * grad, weight);
   }
-  const Value update = grad / sqrt(max(estimate, eps1 * eps1));
+  return std::tuple(param, rows, columns, variance, step + 1);
+}
+
+Value finish_adafactor(Value param, Value grad, Value rows, Value columns, Value variance,
+                       Value step, Value lr, Value /*beta2_decay*/, Value eps1, Value eps2, Value d,
+                       Value weight_decay, Value maximize) {
+  if (!eps1.present()) eps1 = epsilon_of(param.dtype());
+  if (rows.present()) variance = rows / max(mean_of_rows(rows), eps1) * columns;
+  const Value update = descent(grad, param, maximize) / sqrt(max(variance, eps1 * eps1));
 
   // By way of the rows, so that both of these are measured in one launch.
   const auto rms = [&](Value x) {
-    return sqrt(mean(is_factored ? mean(x * x, kRow) : x * x, Over::Tensor));
+    return sqrt(mean(rows.present() ? mean(x * x, kRow) : x * x, Over::Tensor));
   };
-  const Value rate = max(rms(param), eps2) * min(rsqrt(steps), lr) / max(rms(update) / d, 1);
-  return std::tuple(param * (1 - lr * weight_decay) - update * rate, rows, columns, variance,
-                    step + 1);
+  const Value limit = min(rsqrt(promote(step, param)), lr);
+  const Value rate = max(rms(param), eps2) * limit / max(rms(update) / d, 1);
+  return param * (1 - lr * weight_decay) - update * rate;
 }
 
 auto muon(Value param, Value grad, Value mean, Value /*update*/, Value lr, Value weight_decay,
@@ -67,13 +78,15 @@ Value finish_muon(Value param, Value /*grad*/, Value /*mean*/, Value update, Val
 }  // namespace
 
 Rule adafactor_rule() {
-  return make_rule("adafactor",
-                   {{.name = "row_var", .kind = Kind::Other, .per = Per::Rows},
-                    {.name = "col_var", .kind = Kind::Other, .per = Per::Columns},
-                    {.name = "variance", .per = Per::VectorElements}},
-                   {step_count()},
-                   {"lr", "beta2_decay", "eps1", "eps2", "d", "weight_decay", "maximize"},
-                   body_of(adafactor));
+  Rule rule = make_rule("adafactor",
+                        {{.name = "row_var", .kind = Kind::Other, .per = Per::Rows},
+                         {.name = "col_var", .kind = Kind::Other, .per = Per::Columns},
+                         {.name = "variance", .per = Per::VectorElements}},
+                        {step_count()},
+                        {"lr", "beta2_decay", "eps1", "eps2", "d", "weight_decay", "maximize"},
+                        body_of(adafactor));
+  rule.finish = body_of(finish_adafactor);
+  return rule;
 }
 
 Rule muon_rule() {

@@ -29,7 +29,10 @@ from torch_support import (
 
 DATABASE = {info.name: info for info in common_optimizers.optim_db}
 MATRICES = [(3, 5), (40, 24), (24, 40), (40, 24), (1, 7), (7, 1), (16, 16)]
-SHAPES = {"Muon": MATRICES, "Adafactor": [(), (7,), *MATRICES, (2, 3, 70, 5), (70, 2100)]}
+SHAPES = {
+    "Muon": MATRICES,
+    "Adafactor": [(), (7,), *MATRICES, (2, 3, 70, 5), (3, 2, 1, 1), (70, 2100)],
+}
 BOTH = pytest.mark.parametrize("name", SHAPES)
 
 
