@@ -90,6 +90,9 @@ demo: module
 	  $(if $(STEPS),--steps '$(STEPS)') $(if $(DEVICE),--device '$(DEVICE)')
 
 bench: module
+	$(CXX) -std=c++20 -O3 -march=native -Iinclude bench/decode.cpp -o $(BUILD)/decode \
+	  -L$(BUILD) -llanewise -Wl,-rpath,'$$ORIGIN'
+	$(BUILD)/decode
 	$(call pip_install,$(PIP_MODEL) peft matplotlib)
 	PYTHONPATH=python:examples $(BIN)/python bench/everything.py \
 	  --plot $(or $(PLOT),$(BUILD)/speed.svg) $(if $(DEVICE),--device '$(DEVICE)')

@@ -9,7 +9,14 @@ from pathlib import Path
 import torch
 
 HERE = Path(__file__).parent
-ON_ANY_DEVICE = ["step.py", "elementwise.py", "layers.py", "optimizers.py", "long_lists.py"]
+ON_ANY_DEVICE = [
+    "iteration.py",
+    "step.py",
+    "elementwise.py",
+    "layers.py",
+    "optimizers.py",
+    "long_lists.py",
+]
 ON_A_GPU = ["finetune.py", "low_precision.py", "matrix_optimizers.py"]
 PLOTTED_JOBS = [
     "gelu bfloat16",

@@ -55,8 +55,8 @@ struct CrossEntropyOptions {
   Scalar softcap{};
 };
 /// Here `target` has the logits' shape without the last axis, as the losses of "none" do. The mean
-/// or the sum is over all of a list. Recording it is refused, since it needs memory between two
-/// launches; record a kernel that calls the form for values.
+/// or the sum is over all of a list. It allocates a few numbers for each 1,024 logits, which a
+/// kernel that calls the form for values does not.
 Results cross_entropy(Tensors logits, Tensors target, const CrossEntropyOptions& own = {},
                       const Options& options = {});
 

@@ -1,10 +1,11 @@
-"""PyTorch's own samples for the element-wise functions, against PyTorch's results."""
+"""PyTorch's own samples for the functions and the layers, against PyTorch's results."""
 
 import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import lanewise as lw
+import lanewise.torch as lt
 
 FUNCTIONAL = "hardtanh threshold relu relu6 leaky_relu hardshrink hardswish hardsigmoid gelu silu"
 FUNCTIONAL += " softplus elu mish logsigmoid"
@@ -70,3 +71,62 @@ def test_error_inputs(torch_device, name):
         sample = case.sample_input
         with pytest.raises(ValueError, match=f"{name.rpartition('.')[2]}: "):
             OURS[name](sample.input, *sample.args, **sample.kwargs)
+
+
+def along(layer):
+    def call(x, dim, dtype=None):
+        return layer(torch.atleast_1d(x.to(dtype)).movedim(dim, -1)).movedim(-1, dim).view(x.shape)
+
+    return call
+
+
+def logsumexp(x, dim, keepdim=False):
+    axes = sorted(axis % max(x.ndim, 1) for axis in ([dim] if isinstance(dim, int) else dim))
+    rows = torch.atleast_1d(x).movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
+    kept = [1 if k in axes else n for k, n in enumerate(x.shape) if keepdim or k not in axes]
+    return lw.logsumexp(rows).reshape(kept)
+
+
+def as_a_function(kind):
+    def call(x, shape, weight=None, bias=None, **options):
+        module = kind(shape, elementwise_affine=False, **options)
+        del module.weight
+        vars(module).update(weight=weight, bias=bias)
+        return module(x)
+
+    return call
+
+
+def cross_entropy(logits, target, **options):
+    return lw.cross_entropy(logits.movedim(min(1, logits.ndim - 1), -1), target, **options)
+
+
+LAYERS = {
+    "softmax": along(lw.softmax),
+    "log_softmax": along(lw.log_softmax),
+    "logsumexp": logsumexp,
+    "nn.functional.rms_norm": as_a_function(lt.RMSNorm),
+    "nn.functional.layer_norm": as_a_function(lt.LayerNorm),
+    "nn.functional.cross_entropy": cross_entropy,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_layers_samples(torch_device, name, dtype):
+    """PyTorch's results are taken in float64, since its own narrow ones round many times."""
+    op, checked = next(op for op in op_db if op.name == name), 0
+
+    def wide(x):
+        return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+    for arguments, keywords in samples(op, torch_device, dtype):
+        if "entropy" in name and ("weight" in keywords or arguments[1].is_floating_point()):
+            continue  # docs/layers.md lists these
+        found = LAYERS[name](*arguments, **keywords)
+        if "rms" in name and keywords.get("eps") is None:
+            keywords["eps"] = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        expected = op(*map(wide, arguments), **{key: wide(x) for key, x in keywords.items()})
+        torch.testing.assert_close(found, expected.to(found.dtype), equal_nan=True)
+        checked += 1
+    assert checked > 0

@@ -115,6 +115,20 @@ TEST(VulkanManual, TheExampleRuns) {
   EXPECT_EQ(std::vector(bits, bits + 4), (std::vector<uint16_t>{0xD000, 0xD000, 0x8000, 0x8000}));
 }
 
+TEST_F(Vulkan, ARecordingKeepsWhatTheLossHoldsBetweenItsKernels) {
+  const lw::Tensor logits = put({0, -200});
+  const lw::Tensor target = lw::cast(put({1}), lw::DType::Int32).as_strided({}, {});
+  const VkCommandBuffer commands = application.begin();
+  const vk::Recording recording(device(), commands);
+  const lw::Tensor loss = lw::cross_entropy(logits, target, {}, {.stream = recording});
+  Application::end(commands);
+  const List later{put({7}), put({7}), put({7})};
+  vk::flush(device());
+  application.run(commands);
+  EXPECT_EQ(read(loss), Floats{200});
+  for (const lw::Tensor& each : later) EXPECT_EQ(read(each), Floats{7});
+}
+
 TEST_F(Vulkan, AGapInAListStaysAGap) { EXPECT_FALSE(lw::Tensor().to(device()).view().present()); }
 
 TEST_F(Vulkan, TheApplicationsCommandsFollowAFlush) {
