@@ -10,6 +10,7 @@ namespace {
 
 /// The most values that one thread reads from shared memory for one place.
 constexpr int kFan = 16;
+constexpr int kFewestToDeal = 8;
 
 constexpr int with_gaps(int entries) { return entries + entries / kFan; }
 
@@ -25,7 +26,7 @@ class Exchange {
         word_(word_type(node.type)),
         code_(code),
         out_(out),
-        own_(text("parts", parts.reduction, "[i]")),
+        own_(part("i")),
         shared_(text("shared_", type_name(word_), "_", number)),
         shuffled_(std::min(parts.threads, subgroup)),
         side_(side) {}
@@ -33,22 +34,37 @@ class Exchange {
   bool needs_memory() const { return shuffled_ < parts_.threads; }
   bool has_two_levels() const { return parts_.threads / shuffled_ > kFan; }
 
+  // While a thread has an even number of parts, it keeps every other one and gives the rest to its
+  // partner, which halves the work of all later steps. Among few threads that does not pay.
   void shuffle() {
+    const bool deals = shuffled_ >= kFewestToDeal || needs_memory();
     for (int distance = 1; distance < shuffled_; distance *= 2) {
-      const std::string bits = reinterpret(own_, type_, word_);
-      const auto half = [&](std::string_view word) {
-        return text("SHUFFLE(", word, ", ", distance, "u)");
-      };
-      const std::string other =
-          word_ == DType::UInt32
-              ? half(bits)
-              : text("(TO(u64, ", half(text("TO(u32, ", bits, " >> 32)")), ") << 32 | TO(u64, ",
-                     half(text("TO(u32, ", bits, ")")), "))");
-      out_.unrolled("i", parts_.count);
-      out_.line(Statements::declare(type_), "other = ", reinterpret(other, word_, type_), ";");
+      const bool halves = deals && held() % 2 == 0;
+      if (halves) dealt_ *= 2;
+      out_.unrolled("i", held());
+      std::string given = own_;
+      if (halves) {
+        const std::string even = part("2u * i");
+        const std::string odd = part("2u * i + 1u");
+        out_.line("bool is_odd = (THREAD & ", distance, "u) != 0u;");
+        out_.line(Statements::declare(type_), "given = is_odd ? ", even, " : ", odd, ";");
+        out_.line(own_, " = is_odd ? ", odd, " : ", even, ";");
+        given = "given";
+      }
+      out_.line(Statements::declare(type_), "other = ", shuffled(given, text(distance, "u")), ";");
       out_.line(own_, " = ", code_.combine(node_, own_, "other"), ";");
       out_.close();
     }
+  }
+
+  /// Takes back the parts that were dealt out, from the last, so that none is overwritten early.
+  void collect() {
+    if (dealt_ == 1) return;
+    out_.unrolled("back", parts_.count);
+    out_.line("u32 i = ", parts_.count - 1, "u - back;");
+    out_.line(own_, " = ",
+              shuffled(part(text("i / ", dealt_, "u")), text("(THREAD ^ i) % ", dealt_, "u")), ";");
+    out_.close();
   }
 
   // With two levels a gap follows each 16 values, which avoids bank conflicts and takes their
@@ -57,9 +73,10 @@ class Exchange {
     const int entries = parts_.count * kWorkgroup / shuffled_;
     code_.share(type_name(word_), shared_,
                 side_ + (has_two_levels() ? with_gaps(entries) : entries));
-    out_.unrolled("i", parts_.count);
-    out_.line("u32 entry = i * ", kWorkgroup / shuffled_, "u + THREAD / ", shuffled_, "u;");
-    out_.line("if (THREAD % ", shuffled_, "u == 0u) ",
+    out_.unrolled("i", held());
+    out_.line("u32 entry = ", place(), " * ", kWorkgroup / shuffled_, "u + THREAD / ", shuffled_,
+              "u;");
+    out_.line("if (THREAD % ", shuffled_, "u < ", dealt_, "u) ",
               at(has_two_levels() ? text("entry + entry / ", kFan, "u") : "entry"), " = ",
               reinterpret(own_, type_, word_), ";");
     out_.close();
@@ -76,9 +93,9 @@ class Exchange {
   void read() {
     const int folded = shuffled_ * (has_two_levels() ? kFan : 1);
     const int count = parts_.threads / folded;
-    const std::string entry = text("(i * ", kWorkgroup / folded, "u + THREAD / ", parts_.threads,
-                                   "u * ", count, "u + e)");
-    out_.unrolled("i", parts_.count);
+    const std::string entry = text("(", place(), " * ", kWorkgroup / folded, "u + THREAD / ",
+                                   parts_.threads, "u * ", count, "u + e)");
+    out_.unrolled("i", held());
     read_and_fold(count,
                   has_two_levels() ? text(entry, " * ", kFan + 1, "u + ", kFan, "u") : entry);
     out_.line(own_, " = all_of[0];");
@@ -86,6 +103,24 @@ class Exchange {
   }
 
  private:
+  int held() const { return parts_.count / dealt_; }
+  std::string part(std::string_view index) const {
+    return text("parts", parts_.reduction, "[", index, "]");
+  }
+  /// Which of the original parts a thread holds as its `i`.
+  std::string place() const { return text("(i * ", dealt_, "u + THREAD % ", dealt_, "u)"); }
+
+  std::string shuffled(const std::string& value, std::string_view distance) const {
+    const std::string bits = reinterpret(value, type_, word_);
+    const auto half = [&](std::string_view word) {
+      return text("SHUFFLE(", word, ", ", distance, ")");
+    };
+    if (word_ == DType::UInt32) return reinterpret(half(bits), word_, type_);
+    return reinterpret(text("(TO(u64, ", half(text("TO(u32, ", bits, " >> 32)")),
+                            ") << 32 | TO(u64, ", half(text("TO(u32, ", bits, ")")), "))"),
+                       word_, type_);
+  }
+
   std::string at(std::string_view entry) const {
     return text(shared_, "[", side_ == 0 ? "" : text("side * ", side_, "u + "), entry, "]");
   }
@@ -109,6 +144,8 @@ class Exchange {
   /// The threads that shuffles cover.
   int shuffled_;
   int side_;
+  /// The threads among which the parts have been dealt out.
+  int dealt_ = 1;
 };
 
 }  // namespace
@@ -139,12 +176,13 @@ void exchange(std::span<const Parts> all, int most_parts, const Graph& graph,
       out.line("BARRIER();");
     }
     for (Exchange& each : waiting) each.read();
+    for (Exchange& each : waiting) each.collect();
     waiting.clear();
   };
   for (const Parts& parts : all) {
     Exchange next(parts, graph[parts.reduction], dialect.subgroup, waiting.size(), side, code, out);
     next.shuffle();
-    if (next.needs_memory()) waiting.push_back(next);
+    next.needs_memory() ? waiting.push_back(next) : next.collect();
     if (waiting.size() == at_once) meet();
   }
   meet();
