@@ -1,5 +1,5 @@
 // The layers but for the loss: their formulas, their rows of the registry, and their forms for
-// tensors.
+// tensors. None uses fma, which costs a correction on devices that flush it.
 #include "lanewise/layers.h"
 
 #include "lanewise/activations.h"
@@ -50,7 +50,6 @@ Value layer_norm(Value x, Value weight, Value bias, Value eps) {
   const Value variance = sum(shifted * shifted, kRow) * share - center * center;
   const Value scale = rsqrt(where(variance < 0, 0, variance) + eps);
   Value y = shifted * scale - center * scale;
-  if (weight.present() && bias.present()) return as_result_for(x, fma(y, real(weight), real(bias)));
   if (weight.present()) y = y * real(weight);
   return as_result_for(x, bias.present() ? y + real(bias) : y);
 }
@@ -83,7 +82,7 @@ Value rope(Value x, Value cos, Value sin, bool interleaved) {
   const std::vector<Value> parts = split(real(x), {cos, -1});
   const std::vector<Value> pair = split(parts[0], 2, interleaved);
   const Value across = concat({-pair[1], pair[0]}, interleaved);
-  return as_result_for(x, concat({fma(parts[0], real(cos), across * real(sin)), parts[1]}));
+  return as_result_for(x, concat({parts[0] * real(cos) + across * real(sin), parts[1]}));
 }
 
 std::vector<ops::Operation> ops::layers() {

@@ -79,6 +79,15 @@ bool Arguments::take(const Kernel::Cache& cache, const Call& call) {
   return changed;
 }
 
+void Arguments::describe(std::vector<int64_t>& into) const {
+  into.push_back(std::ssize(set_sizes_));
+  into.insert(into.end(), set_sizes_.begin(), set_sizes_.end());
+  for (int slot = 0; slot < given(); ++slot) {
+    into.push_back(is_new(slot) ? 1 : 0);
+    given_[slot].append_description(into);
+  }
+}
+
 Slot& Arguments::fresh(int slot) {
   fresh_.resize(std::max<size_t>(fresh_.size(), slot + 1));
   return fresh_[slot];

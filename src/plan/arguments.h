@@ -27,6 +27,9 @@ class alignas(64) Slot {  // threads fill neighbours
   /// error `size()` is the place of the entry at fault.
   bool take(const Argument& argument);
 
+  /// Appends all that `take` compares.
+  void append_description(std::vector<int64_t>& into) const;
+
   Spread spread() const { return spread_; }
   size_t size() const { return size_; }
   Entry operator[](size_t index) const;
@@ -65,6 +68,9 @@ class Arguments {
   /// Checks the lists' lengths, the devices and the scalars' sizes.
   void check();
 
+  /// Appends all that a plan depends on, which is all but addresses and numbers.
+  void describe(std::vector<int64_t>& into) const;
+
   /// Only while a call is being bound.
   const Definition& kernel() const { return *kernel_; }
   /// The leading tensors, which broadcast to an item's shape.
@@ -80,6 +86,7 @@ class Arguments {
   const Slot& operator[](int slot) const { return is_new(slot) ? fresh_[slot] : given_[slot]; }
   bool is_new(int slot) const { return slot >= given() || is_omitted_result_[slot]; }
   Slot& fresh(int slot);
+  void swap_new_results(std::vector<Slot>& other) { fresh_.swap(other); }
 
   size_t set_of(size_t item) const { return item_sets_.empty() ? 0 : item_sets_[item]; }
   size_t index_of(int slot, size_t item) const;

@@ -131,7 +131,7 @@ Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime) {
     arguments.fail<ValueError>("has more tensors and dimensions than one launch can take");
   }
   table_.assign(words, 0);
-  filled_for_.assign(stage_->fields.size(), std::numeric_limits<uint64_t>::max());
+  forget_addresses();
 
   uint64_t chunks = 0;
   for (size_t item = 0; item < entries_.size(); ++item) {
@@ -146,6 +146,10 @@ Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime) {
   layouts_ = std::vector<Layout>();
   return {executable_.get(), table_, static_cast<uint32_t>(entries_.size()),
           static_cast<uint32_t>(chunks)};
+}
+
+void Dispatch::forget_addresses() {
+  filled_for_.assign(stage_->fields.size(), std::numeric_limits<uint64_t>::max());
 }
 
 void Dispatch::fill(const Arguments& arguments, const Scratch& scratch, uint64_t address) {

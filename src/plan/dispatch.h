@@ -44,6 +44,8 @@ class Dispatch {
 
   /// Writes this call's addresses and numbers into the table. `address` is the scratch memory's.
   void fill(const Arguments& arguments, const Scratch& scratch, uint64_t address);
+  /// The next `fill` writes them all.
+  void forget_addresses();
 
  private:
   struct Entry {

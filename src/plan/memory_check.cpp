@@ -22,7 +22,7 @@ std::string_view verb(Overlap found) {
 
 void MemoryCheck::plan(const Arguments& arguments, std::vector<Use> uses) {
   uses_ = std::move(uses);
-  versions_.assign(arguments.given(), 0);
+  forget_addresses();
   spans_.resize(arguments.given());
   written_.clear();
   furthest_ends_.clear();

@@ -31,6 +31,8 @@ class MemoryCheck {
 
   /// Checks the tensors that have moved since the last time.
   void check(const Arguments& arguments);
+  /// The next check takes them all to have moved.
+  void forget_addresses() { versions_.assign(uses_.size(), 0); }
 
  private:
   /// A tensor's bytes, counted from its address. Empty for anything that is not memory.

@@ -41,18 +41,47 @@ void Plan::State::bind(const Kernel& kernel, const Call& call) {
   if (arguments_.take(cache, call) || planned_for != cache.serial) {
     arguments_.check();
     runtime_ = &runtime(arguments_.device());
-    const size_t recordings = count_recordings(cache);
-    plan(cache, true);
-    // A body is the user's code, and may have given an argument other memory.
-    if (count_recordings(cache) != recordings) return bind(kernel, call);
-    plan_memory_check(cache.is_derived());
-    launches_.clear();
-    for (Dispatch& each : dispatches_) launches_.push_back(each.prepare(arguments_, *runtime_));
+    if (!recall(cache.serial)) {
+      const size_t recordings = count_recordings(cache);
+      plan(cache, true);
+      // A body is the user's code, and may have given an argument other memory.
+      if (count_recordings(cache) != recordings) return bind(kernel, call);
+      plan_memory_check(cache.is_derived());
+      launches_.clear();
+      for (Dispatch& each : dispatches_) launches_.push_back(each.prepare(arguments_, *runtime_));
+      description_ = wanted_;
+    }
   }
   memory_.check(arguments_);
   allocate_results(call.allocate);
   for (Batch& batch : batches_) batch.evaluate_numbers(arguments_);
   kernel_serial_ = cache.serial;
+}
+
+// A model calls one norm on a few shapes in turn. Long lists are seldom used so, and their plans
+// are large. If none is found, the oldest comes into use, to be planned over.
+bool Plan::State::recall(uint64_t kernel_serial) {
+  constexpr size_t kMostEarlier = 7;
+  constexpr size_t kMostItems = 16;
+  wanted_.clear();
+  if (arguments_.items() > kMostItems) return false;
+  wanted_.push_back(static_cast<int64_t>(kernel_serial));
+  arguments_.describe(wanted_);
+  if (description_ != wanted_) {
+    auto found = std::ranges::find(earlier_, wanted_, &Planned::description_);
+    if (found == earlier_.end()) {
+      if (description_.empty()) return false;
+      if (earlier_.size() < kMostEarlier) earlier_.emplace_back();
+      found = earlier_.end() - 1;
+    }
+    arguments_.swap_new_results(new_results_);
+    std::swap<Planned>(*this, *found);
+    arguments_.swap_new_results(new_results_);
+    std::rotate(earlier_.begin(), found, found + 1);
+  }
+  memory_.forget_addresses();
+  for (Dispatch& each : dispatches_) each.forget_addresses();
+  return description_ == wanted_;
 }
 
 void Plan::State::outline(const Kernel& kernel, const Call& call) {
@@ -80,6 +109,7 @@ std::vector<std::string> Plan::State::emit(const Backend& backend, std::string_v
 }
 
 void Plan::State::plan(Kernel::Cache& kernel, bool dispatches) {
+  description_.clear();
   dispatches_.clear();
   batches_.clear();
   results_.clear();

@@ -6,7 +6,8 @@
 //     scratch    gives each item its part of each buffer
 //     dispatch   collects the items of one stage, and makes their table
 //
-// If only addresses and numbers have changed, a call skips all that, and refills the tables.
+// If only addresses and numbers differ from a recent call's, a call skips all that, and refills the
+// tables.
 #pragma once
 
 #include <string>
@@ -17,7 +18,26 @@
 
 namespace lanewise {
 
-class Plan::State {
+/// All that follows from a call's description.
+struct Planned {
+  /// Arguments::describe's. It is empty unless this is whole, and worth keeping.
+  std::vector<int64_t> description_;
+  /// The arguments' new results, while another plan is in use.
+  std::vector<Slot> new_results_;
+  std::vector<Batch> batches_;
+  /// By item: its batch, or kGap.
+  std::vector<int> batch_of_;
+  /// The first batch's.
+  std::vector<Result> results_;
+  std::vector<Use> uses_;
+  int64_t elements_ = 0;
+  MemoryCheck memory_;
+  Scratch scratch_;
+  std::vector<Dispatch> dispatches_;
+  std::vector<Launch> launches_;
+};
+
+class Plan::State : Planned {
  public:
   void bind(const Kernel& kernel, const Call& call);
   void run(Stream stream);
@@ -52,6 +72,7 @@ class Plan::State {
  private:
   static constexpr int kGap = -1;
 
+  bool recall(uint64_t kernel_serial);
   void plan(Kernel::Cache& kernel, bool dispatches);
   bool is_gap(const Kernel::Cache& kernel, size_t position) const;
   int batch_for(Kernel::Cache& kernel, size_t position);
@@ -70,19 +91,11 @@ class Plan::State {
   Arguments arguments_;
   Runtime* runtime_ = nullptr;
 
-  std::vector<Batch> batches_;
-  /// By item: its batch, or kGap.
-  std::vector<int> batch_of_;
-  /// The first batch's.
-  std::vector<Result> results_;
-  std::vector<Use> uses_;
-  int64_t elements_ = 0;
-  MemoryCheck memory_;
-  Scratch scratch_;
-  std::vector<Dispatch> dispatches_;
-  std::vector<Launch> launches_;
+  /// Of other shapes, the latest first.
+  std::vector<Planned> earlier_;
 
-  // Reused from item to item.
+  // Reused from call to call, or from item to item.
+  std::vector<int64_t> wanted_;
   Signature signature_;
   Item item_;
   std::vector<Part> parts_;

@@ -80,6 +80,14 @@ bool Slot::take(const Argument& argument) {
   return changed;
 }
 
+void Slot::append_description(std::vector<int64_t>& into) const {
+  into.insert(into.end(), {static_cast<int64_t>(spread_), static_cast<int64_t>(size_)});
+  into.insert(into.end(), descriptions_.data(), descriptions_.data() + cursor_);
+  for (size_t i = 0; i < size_; ++i) {
+    if ((*this)[i].form == Scalar::Form::Constant) into.push_back(static_cast<int64_t>(words_[i]));
+  }
+}
+
 Slot::Entry Slot::operator[](size_t index) const {
   const int64_t* description = descriptions_.data() + starts_[index];
   const auto header = std::bit_cast<Header>(*description);

@@ -16,6 +16,8 @@ constexpr int kNarrowestPiece = 8;
 constexpr int kLongRow = 15;
 /// The log2 of the threads that most devices can shuffle among.
 constexpr int kUsualSubgroup = 5;
+/// About what a large GPU holds at once, if each has many registers.
+constexpr int64_t kManyThreads = 1 << 16;
 /// A size class holds three small numbers.
 constexpr int kDigit = 64;
 
@@ -115,6 +117,13 @@ int choose_piece(std::span<const Layout> items, int least, int most) {
   };
   while (most > least && wastes(most)) --most;
   return std::max(most, least);
+}
+
+/// If each held one vector of a band's rows.
+int64_t threads_in_bands(std::span<const Layout> items, int vector) {
+  int64_t threads = 0;
+  for (const Layout& item : items) threads += item.count / item.band / vector;
+  return threads;
 }
 
 /// Shares a unit of `vectors` among threads that hold `wanted` each if that fits, and at most
@@ -223,6 +232,11 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
       std::min(256 / std::max(vector_bytes, 1), (stage.has_columns ? 32 : 64) / walk.vector),
       in_flight, 8);
   const bool has_rows = stage.unit.height == 0 && tallest >= in_flight;
+  // One band is the work of one unit's threads. If there are few, a large GPU is short of threads
+  // and has registers to spare. If there are many, two workgroups must fit side by side.
+  const bool has_bands = stage.has_columns && stage.unit == Extents::row();
+  const bool has_few_bands = has_bands && threads_in_bands(items, walk.vector) < kManyThreads;
+  if (has_bands && !has_few_bands) in_flight = std::min(in_flight, 2);
 
   const int log2_vector = log2_ceil(walk.vector);
   // A run of more vectors than a subgroup has threads is best held by one, as a row is.
@@ -252,9 +266,8 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
   // registers; and weights of its own.
   const bool is_crowded =
       stage.has_columns || std::ranges::count(walk.access, Access::Repeated) > 1;
-  const int wanted = has_rows && stage.unit == Extents() && !is_by_runs ? 1
-                     : is_crowded                                       ? std::min(in_flight, 2)
-                                                                        : in_flight;
+  const bool is_spread = has_few_bands || (has_rows && stage.unit == Extents() && !is_by_runs);
+  const int wanted = is_spread ? 1 : is_crowded ? std::min(in_flight, 2) : in_flight;
   // A piece of a long unit must hold whole runs.
   const int least = std::max((1 << kShortRun) / (kWorkgroup * walk.vector), 1);
   share_unit(pieces(elements, walk.vector), wanted, std::max(most, least), units);

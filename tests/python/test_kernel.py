@@ -68,6 +68,31 @@ def test_only_a_new_dtype_or_bool_traces_again(device):
     assert traces == [("float32", False), ("float32", True), ("float16", False)]
 
 
+def test_calls_of_many_forms_in_any_order_find_their_own_plans(device):
+    @lw.kernel
+    def shift(x, other, *, by, negates=False):
+        y = x - lw.amax(x, axis=-1) + by + (0 if other is None else other)
+        return -y if negates else y
+
+    rng = np.random.default_rng(0)
+    forms = [
+        (rng.choice([1, 2, 20], p=[0.6, 0.3, 0.1]), rng.integers(2, 4, 2), *(rng.random(3) < 0.5))
+        for _ in range(12)
+    ]
+    for by in range(150):
+        count, shape, has_other, negates, has_out = forms[rng.integers(4 + by // 18)]
+        xs = [np.float32(rng.integers(-9, 9, shape)) for _ in range(count)]
+        given = [put(x, device) for x in xs]
+        other, out = given if has_other else None, given if has_out else None
+        if has_out and count > 1 and by % 3 == 0:
+            with pytest.raises(ValueError, match="overlaps"):
+                shift(given, other, by=by, negates=bool(negates), out=given[::-1])
+        found = shift(given, other, by=by, negates=bool(negates), out=out)
+        for x, y in zip(xs, found, strict=True):
+            expected = x - x.max(-1, keepdims=True) + by + (x if has_other else 0)
+            np.testing.assert_array_equal(y, -expected if negates else expected)
+
+
 def test_numbers_alone_are_evaluated_in_float64(device):
     found = lw.kernel(lambda x, *, beta: x * lw.sqrt(1 - beta))(put(X, device), beta=1 - 2.0**-40)
     assert_same_bits(found, X * 2.0**-20)
