@@ -65,7 +65,7 @@ V<T> exp(V<T> x) {
   return scaled_by_halves(parts.significand(kExp2Terms<T>), parts.field);
 }
 
-/// Exact at the integers. Worst error: @exp2.
+/// Exact at the integers. Worst error: 0.9 ULP in float32, 0.8 in float64.
 template <template <class> class V, class T>
 V<T> exp2(V<T> x) {
   x = no_more_than(no_less_than(x, by_precision<T>(-151, -1076)), T(Ieee<T>::kBias + 1));

@@ -41,7 +41,7 @@ V<T> log(V<T> x) {
   return with_log_limits(x, split_log(x).log());
 }
 
-/// Exact at the powers of two. Worst error: @log2.
+/// Exact at the powers of two. Worst error: 1.4 ULP in float32, 0.9 in float64.
 template <template <class> class V, class T>
 V<T> log2(V<T> x) {
   const auto [n, f] = split_log(x);
@@ -49,7 +49,7 @@ V<T> log2(V<T> x) {
   return with_log_limits(x, n + fma(f, V<T>(kLog2e<T>), rest));
 }
 
-/// Worst error: @log1p.
+/// Worst error: 1.3 ULP in float32, 1.3 in float64.
 ///
 /// The logarithm of the rounded 1 + x, and its slope times what that rounding lost.
 template <template <class> class V, class T>

@@ -35,7 +35,7 @@ V<T> exp_of_pair(Pair<V, T> z) {
                           bit_cast<typename Ieee<T>::Bits>(rounded));
 }
 
-/// With C's special cases. Worst error: @pow.
+/// With C's special cases. Worst error: 0.8 ULP in float32, 0.8 in float64.
 template <template <class> class V, class T>
 V<T> pow(V<T> x, V<T> y) {
   using F = Ieee<T>;

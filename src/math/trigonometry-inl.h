@@ -117,13 +117,13 @@ V<T> sine_of_magnitude(V<T> x) {
                                                moderate_angle(x).sine(Quarters));
 }
 
-/// Worst error: @sin.
+/// Worst error: 1.7 ULP in float32, 1.5 in float64.
 template <template <class> class V, class T>
 V<T> sin(V<T> x) {
   return flipped_by(sine_of_magnitude<0>(x), bit_cast<typename Ieee<T>::Bits>(x));
 }
 
-/// Worst error: @cos.
+/// Worst error: 1.9 ULP in float32, 1.5 in float64.
 template <template <class> class V, class T>
 V<T> cos(V<T> x) {
   return sine_of_magnitude<1>(x);
