@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import re
 from collections import Counter
 
 import peft
@@ -27,16 +28,16 @@ from tiny_models import (
 
 #: The backward steps of each of the two layers.
 THROUGHOUT = {
-    "llama": {"rms_norm": 2, "swiglu": 1, "rope": 1},
-    "mistral": {"rms_norm": 2, "swiglu": 1, "rope": 1},
-    "qwen2": {"rms_norm": 2, "swiglu": 1, "rope": 1},
-    "qwen3": {"rms_norm": 4, "swiglu": 1, "rope": 1},
-    "gemma2": {"rms_norm": 4, "geglu": 1, "rope": 1},
-    "gemma3_text": {"rms_norm": 6, "geglu": 1, "rope": 1},
-    "phi3": {"rms_norm": 2, "swiglu": 1, "rope": 1},
+    "llama": {"rms_norm": 2, "swiglu": 1, "rope": 2},
+    "mistral": {"rms_norm": 2, "swiglu": 1, "rope": 2},
+    "qwen2": {"rms_norm": 2, "swiglu": 1, "rope": 2},
+    "qwen3": {"rms_norm": 4, "swiglu": 1, "rope": 2},
+    "gemma2": {"rms_norm": 4, "geglu": 1, "rope": 2},
+    "gemma3_text": {"rms_norm": 6, "geglu": 1, "rope": 2},
+    "phi3": {"rms_norm": 2, "swiglu": 1, "rope": 2},
     "gpt2": {"layer_norm": 2, "gelu": 1},
-    "cohere": {"layer_norm": 1, "swiglu": 1, "rope": 1},
-    "glm": {"rms_norm": 2, "swiglu": 1, "rope": 1},
+    "cohere": {"layer_norm": 1, "swiglu": 1, "rope": 2},
+    "glm": {"rms_norm": 2, "swiglu": 1, "rope": 2},
 }
 
 
@@ -81,6 +82,7 @@ def test_these_families_are_fused_throughout(family, torch_device):
     report = lt.fuse(ours)
     assert report.unfused == {}
     assert report.fused["linear_cross_entropy"] == [""]
+    assert len(report.fused.get("residual", [])) == 2 * ("rms_norm" in THROUGHOUT[family])
     assert_trains_as(ours, theirs, inputs)
     expected = {name: 2 * n + name.endswith("norm") for name, n in THROUGHOUT[family].items()}
     assert our_steps(ours, inputs) == expected
@@ -96,7 +98,7 @@ def test_the_report():
     assert report.fused["rope"] == [f"model.layers.{k}.self_attn" for k in (0, 1)]
     assert list(report.unfused) == ["model.norm"]
     assert str(report).splitlines() == [
-        "Fused: 1 linear_cross_entropy, 2 rope, 2 gated activation, 4 rms_norm",
+        "Fused: 1 linear_cross_entropy, 2 rope, 2 gated activation, 4 rms_norm, 2 residual",
         "Not fused: 1 LlamaRMSNorm: something else has replaced its forward",
         "In training mode with labels, outputs.logits is None. keep_logits=True keeps them.",
     ]
@@ -117,7 +119,7 @@ def test_options_of_a_configuration(family, options):
     ours, theirs = pair(family, **options)
     assert_trains_as(ours, theirs, batch())
     assert head_is_skipped(ours, batch())
-    assert our_steps(ours, batch())["rope"] == 2
+    assert our_steps(ours, batch())["rope"] == 4
 
 
 def test_a_soft_cap_that_is_changed_later_is_followed():
@@ -268,9 +270,12 @@ def test_an_option_of_a_users_loss_function_is_not_dropped():
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("name", ["lm_head", "model.norm", "model.layers.0.mlp.act_fn"])
+@pytest.mark.parametrize(
+    "name", ["lm_head", "norm", "act_fn", "up_proj", "k_norm", "q_proj", "post_attention_layernorm"]
+)
 def test_a_hook_sees_and_changes_what_it_did(name, when):
-    ours, theirs = pair()
+    ours, theirs = pair("qwen3")
+    name = next(each for each, _ in ours.named_modules() if f".{each}".endswith(f".{name}"))
     for model in ours, theirs:
         model.get_submodule(name).register_forward_hook(lambda m, x, y: y.roll(1, -1))
     if when == "before":
@@ -440,3 +445,19 @@ def test_an_iteration_reads_no_value_and_copies_no_more(torch_device):
         counts.append(operations.names)
     for name in "_local_scalar_dense", "nonzero", "clone":
         assert counts[0][name] <= counts[1][name], name
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_layer_leaves_pytorch_only_its_products_its_attention_and_sums(family, torch_device):
+    def operations_of(layers):
+        options = {"num_hidden_layers": layers, "num_attention_heads": 4, "use_cache": False}
+        model, inputs = pair(family, torch_device, **options)[0].bfloat16(), batch(torch_device)
+        model(**inputs)
+        with Operations() as operations:
+            model(**inputs).loss.backward()
+        return operations.names
+
+    names = operations_of(2) - operations_of(1)
+    free = re.compile(r"view|empty|^t$|transpose|detach|attention")
+    # The second residual, and five gradients that meet another, less the one in the first's kernel.
+    assert {name: n for name, n in names.items() if not free.search(name)} == {"mm": 21, "add": 5}

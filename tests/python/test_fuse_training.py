@@ -112,6 +112,8 @@ def test_a_pretrained_model_fine_tunes_as_it_does_unfused(torch_device):
     expected = losses(copy.deepcopy(model))
     report = lt.fuse(model)
     counts = {kind: len(names) for kind, names in report.fused.items()}
-    assert counts == {"rms_norm": 61, "gated activation": 30, "rope": 30, "linear_cross_entropy": 1}
+    assert counts == {"rms_norm": 61, "linear_cross_entropy": 1} | dict.fromkeys(
+        ["gated activation", "rope", "residual"], 30
+    )
     assert losses(model) == pytest.approx(expected, rel=1e-3)
     assert expected[-1] < 0.8 * expected[0]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import Any
 
 from torch import nn
 
-from lanewise.torch._fuse import attention, layer, patch
+from lanewise.torch._fuse import layer, patch, recompiled
 from lanewise.torch._fuse.language_model import LanguageModel, is_language_model
 from lanewise.torch._fuse.loss import Head
 from lanewise.torch._fuse.recording import Unrecognized
@@ -32,6 +33,7 @@ class _Fusion:
         self._keep_logits = keep_logits
         self._ropes: dict[Any, Rope] = {}
         self._seen: set[nn.Module] = set()
+        self._rms_norms: set[nn.Module] = set()
 
     def visit(self, name: str, module: nn.Module) -> None:
         if module in self._seen or type(module).__module__.startswith("lanewise."):
@@ -46,12 +48,14 @@ class _Fusion:
         for key, child in module.named_children():
             if not is_layer or is_opaque(child):
                 self.visit(f"{name}.{key}" if name else key, child)
+        if patch.patch_of(module) is None and not patch.has_foreign_forward(module):
+            self._fuse_residual(name, module)
         if reason is not None and self._is_worth_telling(module):
             self.report.unfused[name] = reason
 
     @staticmethod
     def _is_worth_telling(module: nn.Module) -> bool:
-        if is_language_model(module) or attention.rope_functions(module):
+        if is_language_model(module) or recompiled.rope_functions(module):
             return True
         # An MLP without a gate has only its activation to fuse, and that speaks for itself.
         linear = [shape for shape in map(widths, module.children()) if shape]
@@ -61,18 +65,26 @@ class _Fusion:
     def _apply(self, kind: str, name: str, module: nn.Module, made: patch.Patch) -> None:
         patch.apply(module, made)
         self.report.fused.setdefault(kind, []).append(name)
+        if kind == "rms_norm":
+            self._rms_norms.add(module)
 
     def _fuse(self, name: str, module: nn.Module) -> None:
         if patch.has_foreign_forward(module):
             raise Unrecognized("something else has replaced its forward")
         if is_language_model(module):
             self._fuse_loss(name, module)
-        elif functions := attention.rope_functions(module):
-            self._apply("rope", name, module, attention.Attention(module, self._rope(functions)))
+        elif functions := recompiled.rope_functions(module):
+            self._apply("rope", name, module, recompiled.Recompiled(module, self._rope(functions)))
         elif (width := layer.width_to_try(module)) is not None:
             self._apply(layer.recognize(module, width), name, module, layer.Layer())
         else:
             raise Unrecognized("its arguments or its weights are those of no known layer")
+
+    def _fuse_residual(self, name: str, module: nn.Module) -> None:
+        norms = {key for key, child in module.named_children() if child in self._rms_norms}
+        if norms and norms & recompiled.children_after_sums(module):
+            with contextlib.suppress(Unrecognized):
+                self._apply("residual", name, module, recompiled.Recompiled(module, {}))
 
     def _rope(self, functions: dict[str, Any]) -> dict[str, Rope]:
         ropes, reason = {}, ""

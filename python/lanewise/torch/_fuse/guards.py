@@ -21,7 +21,7 @@ def is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
         or torch._C._get_dispatch_mode(_PROXY) is not None
     )
 

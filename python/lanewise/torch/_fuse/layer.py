@@ -57,22 +57,26 @@ class Layer(Patch):
         return Layer()
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs or len(args) != 1 or not guards.is_plain(args[0]) or guards.is_transformed():
+        if kwargs or len(args) != 1:
             return type(module).forward(module, *args, **kwargs)
-        x = args[0]
+        return self.run_for(module, args[0])(module, args[0])
+
+    def run_for(self, module: Any, x: Any) -> Run:
+        if not guards.is_plain(x) or guards.is_transformed():
+            return _unfused
         shape, device = x.shape, x.device
         if not shape or 0 in shape:
-            return _unfused(module, x)
+            return _unfused
         key = x.dtype, device, len(shape), shape[-1], module.training, autocast_dtype(device)
         for each in module._parameters.values():
             key += (None,) if each is None else (type(each), each.dtype, each.shape)  # type: ignore[assignment]
         plan = self._plans.get(key)
         if plan is None or not plan[0].is_unchanged():
             if self._trials == _MOST_TRIALS:
-                return _unfused(module, x)
+                return _unfused
             self._trials += 1
             plan = self._plans[key] = guards.Watch(_settings(module)), _plan(module, x)
-        return plan[1](module, x)
+        return plan[1]
 
 
 def _plan(module: nn.Module, x: torch.Tensor) -> Run:

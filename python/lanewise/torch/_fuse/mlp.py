@@ -1,4 +1,4 @@
-"""A gated MLP. Its projections are still called as modules, so their adapters and hooks work."""
+"""A gated MLP. Its projections are called as they were, so their adapters and hooks work."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lanewise.torch._fuse.activations import Function, match_gate
+from lanewise.torch._fuse.children import call
 from lanewise.torch._fuse.trial import Run, Trial
 
 
@@ -18,13 +19,13 @@ def _run(
 
     def run(module: Any, x: torch.Tensor) -> Any:
         children = module._modules
-        parts = [children[name](x) for name in before][::order]
+        parts = [call(children[name], x) for name in before][::order]
         first, last = parts[0], parts[-1]
         is_usual = type(first) is type(last) is torch.Tensor and first.dtype is last.dtype is dtype
         y = ours(*parts) if is_usual else theirs(*parts)
         del parts, first, last  # without gradients, nothing else holds them
         for name in after:
-            y = children[name](y)
+            y = call(children[name], y)
         return y
 
     return run

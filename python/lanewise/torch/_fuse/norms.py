@@ -20,9 +20,14 @@ def _form(x: Any, weight: Any, bias: Any, *, centers: bool, eps: float, offset: 
     return y if bias is None else y + bias
 
 
-def _rms_norm(trial: Trial, weight: str | None, eps: float, offset: float) -> Run:
-    norm = giving(trial.result.dtype, lw.rms_norm, trial.x)
-    return lambda module, x: norm(x, module._parameters.get(weight), eps, offset=offset)
+class RmsNorm:
+    def __init__(self, trial: Trial, weight: str | None, eps: float, offset: float) -> None:
+        self.weight, self.eps, self.offset = weight, eps, offset
+        self.keeps_dtype = trial.result.dtype == trial.x.dtype
+        self._norm = giving(trial.result.dtype, lw.rms_norm, trial.x)
+
+    def __call__(self, module: Any, x: torch.Tensor) -> Any:
+        return self._norm(x, module._parameters.get(self.weight), self.eps, offset=self.offset)
 
 
 def _layer_norm(
@@ -54,5 +59,5 @@ def match(trial: Trial) -> tuple[str, Run] | None:
         if trial.term == term_of(_form, *inputs, centers=centers, eps=eps, offset=offset):
             if centers:
                 return "layer_norm", _layer_norm(trial, weight, bias, eps, offset)
-            return "rms_norm", _rms_norm(trial, weight, eps, offset)
+            return "rms_norm", RmsNorm(trial, weight, eps, offset)
     return None

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 _PATCH = "_lanewise_patch"
 _REPLICATE = "_replicate_for_data_parallel"
@@ -42,7 +42,7 @@ def _forward_of(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)  # Trainer and `generate` read the signature
     def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         patch = module.__dict__.get(_PATCH)
-        if patch is None or (torch.compiler.is_compiling() and not patch.is_compiled):
+        if patch is None or (is_dynamo_compiling() and not patch.is_compiled):
             return type(module).forward(module, *args, **kwargs)
         return patch(module, args, kwargs)
 
@@ -76,6 +76,11 @@ def has_foreign_forward(module: nn.Module) -> bool:
     """Whether someone else has given the module a forward."""
     function = _own_function(module)
     return function is not type(module).forward and not _is_ours(function)
+
+
+def is_in_place(module: nn.Module) -> bool:
+    """Whether nobody has replaced or wrapped a fused module's forward."""
+    return _is_ours(_own_function(module))
 
 
 def patch_of(module: nn.Module) -> Patch | None:

@@ -22,6 +22,8 @@ from lanewise.torch._fuse.recording import (
 
 Function = Callable[..., Any]
 _MOST_TRIALS = 64
+#: The types of further arguments that a plan can be kept for.
+_OPTIONS = {int, bool, type(None)}
 
 #: The ways from a model's table to one as wide as the part that turns.
 _WIDENINGS: list[Function] = [
@@ -47,13 +49,19 @@ def _form(x: Any, cos: Any, sin: Any, *, axis: Any, widen: Function, interleaved
 
 def _run(dtypes: list[Any], like: list[Any], axis: Any, widen: Function, interleaved: bool) -> Any:
     layers = [guards.giving(dtype, lw.rope, x) for dtype, x in zip(dtypes, like, strict=True)]
-    count = len(layers)
-    is_one_launch = count == 2 and len({*dtypes, *(x.dtype for x in like)}) == 1
+    count, fewest_axes = len(layers), min(x.ndim for x in like)
 
     def run(*args: Any, **_: Any) -> Any:
-        cos, sin = _table(args[count], axis, widen), _table(args[count + 1], axis, widen)
-        if is_one_launch:
-            return tuple(lw.rope([args[0], args[1]], cos, sin, interleaved=interleaved))
+        cos, sin = args[count : count + 2]
+        # One row of positions for the whole batch broadcasts without a view.
+        fits = (
+            axis == 1 and cos.ndim == sin.ndim < fewest_axes and cos.shape[0] == sin.shape[0] == 1
+        )
+        cos, sin = (
+            _table(cos, None if fits else axis, widen),
+            _table(sin, None if fits else axis, widen),
+        )
+        # On a GPU, two calls take the host less time than one on a list.
         first = layers[0](args[0], cos, sin, interleaved=interleaved)
         if count == 1:
             return first
@@ -107,14 +115,14 @@ class Rope:
         if (
             len(tensors) < self._count
             or not all(map(guards.is_plain, tensors))
-            or any(type(each) not in (int, bool, type(None)) for each in options)
+            or not _OPTIONS.issuperset(map(type, options))
             or guards.is_transformed()
         ):
             return self._function(*args, **kwargs)
         device = args[0].device
         key = (device, autocast_dtype(device), options, *kwargs)
         for x in tensors:
-            key += (x.dtype, x.ndim, x.shape[-1:])
+            key += (x.dtype, x.ndim, x.ndim and x.shape[-1])
         run = self._plans.get(key)
         if run is None:
             run = self._function
