@@ -22,7 +22,7 @@ LEFT_OUT = {
 }
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - LEFT_OUT.keys())
 if os.environ.get("LANEWISE_TEST_ALL") != "1":
-    FAMILIES = sorted(random.Random(0).sample(FAMILIES, 40))
+    FAMILIES = sorted(random.Random(0).sample(FAMILIES, 24))
 
 
 def model_and_inputs(family):
