@@ -45,6 +45,8 @@ struct Dialect {
   Flaws flaws{};
   /// How many neighbouring threads can shuffle. No result depends on it.
   int subgroup = 1;
+  /// Follows the prelude in a kernel with Units::has_much_arithmetic.
+  std::string_view for_much_arithmetic{};
 };
 
 struct Source {

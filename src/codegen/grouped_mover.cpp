@@ -118,6 +118,13 @@ std::string GroupedMover::address(int operand, std::string_view column) const {
               program_.operands[operand].bytes(), ")");
 }
 
+// A constant distance from the vector's address takes no registers.
+std::string GroupedMover::element_address(int operand) const {
+  if (!is_packed(operand)) return address(operand, column_);
+  return text(address(operand, "x[r]"), " + TO(u64, j * ", program_.operands[operand].bytes(),
+              "u)");
+}
+
 std::string GroupedMover::array(int operand) const {
   return text("in", operand,
               is_repeated(operand)   ? "[r]"
@@ -145,9 +152,8 @@ void GroupedMover::load_elements(int operand) {
   const std::string has = is_per_unit(operand) ? "has_row[u]"
                           : is_one             ? reach(operand).has_vector
                                                : reach(operand).has_element;
-  const std::string from = address(operand, is_per_unit(operand) ? "x0"
-                                            : is_one             ? "x[r]"
-                                                                 : column_);
+  const std::string from =
+      is_one ? address(operand, is_per_unit(operand) ? "x0" : "x[r]") : element_address(operand);
   out_.line(word_name(bytes), " bits = ", has, " ? load", bytes, "(", from, ") : TO(",
             word_name(bytes), ", 0);");
   if (is_packed(operand)) {
@@ -246,7 +252,7 @@ void GroupedMover::store_packed(int operand, const Reach& reach, const std::stri
 
 void GroupedMover::store_vector(int operand) {
   if (is_packed(operand))
-    store_packed(operand, reach(operand), address(operand, "x[r]"), address(operand, column_));
+    store_packed(operand, reach(operand), address(operand, "x[r]"), element_address(operand));
 }
 
 std::string GroupedMover::band_address(int operand, std::string_view column) const {

@@ -72,6 +72,7 @@ class GroupedMover {
   std::string offset(int operand, std::string_view column) const;
   std::string address(int operand, std::string_view column) const;
   std::string band_address(int operand, std::string_view column) const;
+  std::string element_address(int operand) const;
   std::string array(int operand) const;
   int open_loops(int operand);
   void load_elements(int operand);

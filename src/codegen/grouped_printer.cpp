@@ -53,7 +53,9 @@ class GroupedPrinter {
     mover_.find_task();
     begin_exchanges(dialect_, out_);
     for (const Id id : raises_) out_.line("bool raised", id, " = false;");
-    const std::vector<Pass> passes = passes_of(graph_, [&](Id id) { return spans_pieces(id); });
+    const std::vector<Pass> passes = passes_of(
+        graph_, [&](Id id) { return spans_pieces(id); },
+        [&](Id id) { return code_.is_always_computed(id); });
     units_.is_resident ? print_resident(passes[0]) : print_in_pieces(passes);
     for (const Id id : raises_) out_.line("if (raised", id, ") ", code_.write(graph_[id]));
     return code_.finish(program_, 0);
@@ -71,6 +73,9 @@ class GroupedPrinter {
   }
   std::string column_sum(Id id) const {
     return text("column", id, "[r * ", program_.walk.vector, "u + j]");
+  }
+  std::string kept(Id id) const {
+    return text("kept", id, "[(u * ", units_.vectors, "u + r) * ", program_.walk.vector, "u + j]");
   }
   std::string by_vector() const { return text("[u * ", units_.vectors, "u + r]"); }
 
@@ -100,9 +105,11 @@ class GroupedPrinter {
     return operands;
   }
 
+  bool has_turns() const { return !columns_.empty() || units_.turns > 1; }
+
   void open_band() {
     const std::string_view type = index_type(program_.walk);
-    if (columns_.empty()) {
+    if (!has_turns()) {
       out_.open();
       out_.line(type, " row = 0;");
     } else {
@@ -148,7 +155,7 @@ class GroupedPrinter {
     const std::vector<int> streams =
         load({&pass, 1}, [&](int operand) { return !mover_.is_repeated(operand); });
     // Column sums take registers, so few workgroups fit, and memory would idle while they compute.
-    if (!columns_.empty()) mover_.prefetch(streams);
+    if (has_turns()) mover_.prefetch(streams);
     for (const Sweep& sweep : pass) print_sweep(sweep, &sweep == &pass.back());
     out_.close();
     store_columns();
@@ -232,8 +239,12 @@ class GroupedPrinter {
     for (Id id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
       if (!sweep.needs[id] || loop_of(id) != loop) continue;
-      if (!node.scope.is_column()) {
+      if (std::ranges::count(sweep.takes, id) > 0) {
+        out_.line(Statements::declare(node.type), code_.value(id), " = ", kept(id), ";");
+      } else if (!node.scope.is_column()) {
         code_.print(id);
+        if (std::ranges::count(sweep.keeps, id) > 0)
+          out_.line(kept(id), " = ", code_.value(id), ";");
       } else {
         out_.line("if (", mover_.has_element(), ") ", column_sum(id), " = ",
                   code_.combine(node, column_sum(id), code_.term(node)), ";");
@@ -282,6 +293,10 @@ class GroupedPrinter {
     for (const Id id : reductions) {
       out_.line(Statements::declare(term_type(id)), "parts", id, "[", units_.rows * units_.vectors,
                 "];");
+    }
+    for (const Id id : sweep.keeps) {
+      out_.line(Statements::declare(graph_[id].type), "kept", id, "[",
+                units_.rows * units_.vectors * vector, "];");
     }
 
     out_.unrolled("u", units_.rows);

@@ -165,6 +165,7 @@ Source Statements::finish(const Program& program, int64_t chunk) const {
     arrays += text("SHARED(", array.first, ", ", name, ", ", array.second, ");\n");
   }
   std::string source(dialect_.prelude);
+  if (program.walk.units.has_much_arithmetic) source += dialect_.for_much_arithmetic;
   for (const auto& [name, definition] : helpers_) source += definition;
   source += dialect_.entry(arrays, is_inline ? table_words : 0) + out_.code() + "}\n";
   return {source, chunk, is_inline, program.kind == Program::Kind::Scalars ? kWorkgroup : 1U};

@@ -29,6 +29,8 @@ class Statements {
   /// Prints a value, a Skip or a Write. A value that only a seldom taken branch needs is left to
   /// that branch.
   void print(Id id);
+  /// Whether `print` gives it a variable.
+  bool is_always_computed(Id id) const { return always_[id]; }
   /// The store of a Write or a Raise.
   std::string write(const Node& node) const;
 

@@ -60,6 +60,10 @@ struct Units {
   /// A thread holds this many vectors, of each of this many units.
   int vectors = 1;
   int rows = 1;
+  /// Without columns: how many times over, down the item.
+  int turns = 1;
+  /// Whether instructions limit its speed, rather than memory. It then has no columns.
+  bool has_much_arithmetic = false;
   /// Whether that is the whole unit. If not, each pass loops over the pieces of it.
   bool is_resident = true;
   /// If not: enough bits to count the pieces.

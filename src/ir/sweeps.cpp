@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "ir/program.h"
+
 namespace lanewise {
 namespace {
 
@@ -29,11 +31,43 @@ std::vector<std::vector<Id>> by_depth(const Graph& graph, const std::vector<bool
   return levels;
 }
 
+/// Not a mere conversion of what was loaded, nor a change of sign.
+bool is_worth_keeping(const Node& node) {
+  const bool is_arithmetic = (node.op >= Op::Add && node.op <= Op::Sqrt) || node.op == Op::Call;
+  return is_arithmetic && is_float(node.type) && node.scope == Scope::element();
+}
+
+Pass pass_of(const Graph& graph, const std::vector<std::vector<Id>>& sweeps,
+             const std::function<bool(Id)>& may_keep) {
+  Pass pass;
+  // By node: the first sweep that can keep it.
+  std::map<Id, size_t> keeper;
+  const auto stops = [&](Id id) { return is_group_value(graph[id]) || keeper.contains(id); };
+  for (const std::vector<Id>& ends : sweeps) {
+    Sweep sweep{ends, graph.needed_by(operands_of(graph, ends), stops)};
+    const bool has_room = std::ranges::all_of(ends, [&](Id id) {
+      return is_group_value(graph[id]) && is_short_run(graph[id].scope.extents);
+    });
+    for (Id id = 0; id < graph.size(); ++id) {
+      if (!sweep.needs[id]) continue;
+      if (keeper.contains(id)) {
+        sweep.takes.push_back(id);
+        std::vector<Id>& kept = pass[keeper[id]].keeps;
+        if (std::ranges::count(kept, id) == 0) kept.push_back(id);
+      } else if (has_room && is_worth_keeping(graph[id]) && (!may_keep || may_keep(id))) {
+        keeper[id] = pass.size();
+      }
+    }
+    pass.push_back(std::move(sweep));
+  }
+  return pass;
+}
+
 }  // namespace
 
-std::vector<Pass> passes_of(const Graph& graph, const std::function<bool(Id)>& spans_pieces) {
-  const auto is_reduced = [&](Id id) { return is_group_value(graph[id]); };
-  const auto is_kept = [&](Id id) { return is_reduced(id) && spans_pieces(id); };
+std::vector<Pass> passes_of(const Graph& graph, const std::function<bool(Id)>& spans_pieces,
+                            const std::function<bool(Id)>& may_keep) {
+  const auto is_kept = [&](Id id) { return is_group_value(graph[id]) && spans_pieces(id); };
 
   std::vector<Id> effects = graph.effects();
   std::erase_if(effects, [&](Id id) { return graph[id].op == Op::Skip; });
@@ -46,10 +80,7 @@ std::vector<Pass> passes_of(const Graph& graph, const std::function<bool(Id)>& s
     const std::vector<bool> needed = graph.needed_by(operands_of(graph, last), is_kept);
     auto sweeps = by_depth(graph, needed, [&](Id id) { return !is_kept(id); });
     sweeps.push_back(last);
-    Pass& pass = passes.emplace_back();
-    for (const std::vector<Id>& ends : sweeps) {
-      pass.push_back({ends, graph.needed_by(operands_of(graph, ends), is_reduced)});
-    }
+    passes.push_back(pass_of(graph, sweeps, may_keep));
   }
   return passes;
 }

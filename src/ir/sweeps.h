@@ -12,8 +12,11 @@ namespace lanewise {
 /// last of a program, in its effects.
 struct Sweep {
   std::vector<Id> ends;
-  /// What it computes on the way. That stops at the reductions of earlier sweeps.
+  /// What it computes on the way. That stops at the reductions of earlier sweeps, and at `takes`.
   std::vector<bool> needs;
+  /// The elements' values that it leaves for later sweeps of its pass, and those that it is left.
+  std::vector<Id> keeps{};
+  std::vector<Id> takes{};
 };
 
 /// The sweeps that are made between loading a piece of a unit and loading the next.
@@ -24,6 +27,10 @@ using Pass = std::vector<Sweep>;
 /// reduction is known only when the whole unit has gone by; those end a pass.
 ///
 /// A column's sum is an effect here: the last sweep adds to it, and ends in the Store of it.
-std::vector<Pass> passes_of(const Graph& graph, const std::function<bool(Id)>& spans_pieces);
+///
+/// A sweep that ends in short runs keeps the floats that it has computed, as far as `may_keep`
+/// allows. Any other leaves them to be computed again, since a long row would not have the room.
+std::vector<Pass> passes_of(const Graph& graph, const std::function<bool(Id)>& spans_pieces,
+                            const std::function<bool(Id)>& may_keep = {});
 
 }  // namespace lanewise

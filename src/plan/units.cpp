@@ -119,6 +119,17 @@ int choose_piece(std::span<const Layout> items, int least, int most) {
   return std::max(most, least);
 }
 
+/// As the update of 8-bit state has.
+bool has_much_arithmetic(const Stage& stage) {
+  constexpr int kMuch = 48;
+  const Graph& graph = stage.program.graph;
+  int nodes = 0;
+  for (Id id = 0; id < graph.size(); ++id) nodes += graph[id].scope == Scope::element() ? 1 : 0;
+  const bool has_only_short_blocks =
+      widths_of_blocks(graph).second > 0 && stage.unit == Extents() && !stage.has_columns;
+  return nodes >= kMuch && has_only_short_blocks;
+}
+
 /// If each held one vector of a band's rows.
 int64_t threads_in_bands(std::span<const Layout> items, int vector) {
   int64_t threads = 0;
@@ -228,6 +239,8 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
                                              walk.access[k] == Access::Gather ? 4 : 0);
   }
   int in_flight = vector_bytes <= 32 ? 4 : vector_bytes <= 64 ? 2 : 1;
+  units.has_much_arithmetic = has_much_arithmetic(stage);
+  if (units.has_much_arithmetic) in_flight = 1;  // more workgroups hide the wait instead
   const int most = std::clamp(
       std::min(256 / std::max(vector_bytes, 1), (stage.has_columns ? 32 : 64) / walk.vector),
       in_flight, 8);
@@ -279,11 +292,18 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
   }
   if (has_rows)
     units.rows = static_cast<int>(std::bit_floor<unsigned>(std::max(in_flight / units.vectors, 1)));
+  // A thread's start costs as much as a few elements, so it takes more if that leaves enough
+  // threads.
+  if (units.has_much_arithmetic && has_rows && units.is_resident) {
+    int64_t vectors = 0;
+    for (const Layout& item : items) vectors += item.count / walk.vector;
+    if (vectors >= 64 * kManyThreads) units.turns = 8;
+  }
   return walk;
 }
 
 Tasks::Tasks(const Units& units, const Layout& item)
-    : band(item.band != 0 ? item.band : int64_t{units.rows} << units.extents.height),
+    : band(item.band != 0 ? item.band : int64_t{units.rows} * units.turns << units.extents.height),
       across(units.extents.count_along(0, item.sizes[0])),
       down(pieces(item.height, band)),
       count(across * down * item.planes) {}

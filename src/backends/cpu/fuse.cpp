@@ -40,6 +40,13 @@ class Matcher {
       so_far.leaves.push_back(id);
       return so_far;
     }
+    // A step's values are all words, so a pattern need not name a change of their type.
+    while (!so_far.inner.empty() && is_retyped(graph_[id]) &&
+           may_be_inside(id, so_far.inner[0], times)) {
+      so_far.inner.push_back(id);
+      id = graph_[id].in[0];
+      times = 1;
+    }
     if (!fits(graph_[id], term) ||
         !(so_far.inner.empty() || may_be_inside(id, so_far.inner[0], times))) {
       return std::nullopt;
@@ -62,6 +69,10 @@ class Matcher {
  private:
   bool fits(const Node& node, const Term& term) const {
     return node.op == term.op && graph_[node.in[0]].type == term.type && bytes_of(node.type) == 4;
+  }
+  bool is_retyped(const Node& node) const {
+    return node.op == Op::Bitcast && size_of(node.type) == 4 &&
+           size_of(graph_[node.in[0]].type) == 4;
   }
   /// A magnitude and a comparison of one cost less to compute again than to store and load.
   bool is_cheap(const Node& node) const {

@@ -82,7 +82,16 @@ using Outside = Tree<Term{Op::Or, DType::Bool, 0}, Primitive<Op::Or>, uint32_t, 
 using Product = Mul<X, X>;
 using Quotient = Of<Op::Div, float, X, X>;
 using Root = Of<Op::Sqrt, float, X>;
-using XorShift = Of<Op::Xor, uint32_t, Of<Op::Shr, uint32_t, X, X>, X>;
+template <Op kOp, class A = X, class B = X>
+using Bits = Of<kOp, uint32_t, A, B>;
+using XorShift = Bits<Op::Xor, Bits<Op::Shr> >;
+/// For 8-bit state: a magnitude in a code's place plus noise, and the word that then holds the
+/// code.
+using Noisy = Bits<Op::Add, Add<Bits<Op::Max>, X>, Bits<Op::Shr, Bits<Op::Mul> > >;
+using SignedCode = Bits<Op::Or, Bits<Op::Sub, Bits<Op::Mul> >, Bits<Op::And> >;
+using RootCode = Bits<Op::Max, Bits<Op::Mul>, Bits<Op::Min> >;
+template <class A>
+using Masked = Tree<Term{Op::Select, DType::Bool, 0}, Primitive<Op::Select>, uint32_t, X, A, X>;
 
 template <class Pattern, size_t... K>
 Fusion fusion(std::index_sequence<K...> /*leaves*/) {
@@ -101,6 +110,9 @@ std::vector<Fusion> all() {
 std::vector<Fusion> list_fusions() {
   // clang-format off
   return all<
+      Bits<Op::Shr, Masked<SignedCode>>,
+      Bits<Op::Shr, Masked<RootCode>>,
+      Noisy,
       Sum<Square<Select<Outside>>>,
       Sum<Square<Mul<Select<Below>, X>>>,
       Sum<Square<Mul<Select<Above>, X>>>,
@@ -116,7 +128,7 @@ std::vector<Fusion> list_fusions() {
       Mul<Product, X>,
       Select<Of<Op::Lt, float, X, X>>,
       Select<Of<Op::Ne, uint32_t, X, X>>,
-      Of<Op::Mul, uint32_t, XorShift, X>,
+      Bits<Op::Mul, XorShift>,
       XorShift,
       Sum<Square<X>>,
       Sum<Product>>();

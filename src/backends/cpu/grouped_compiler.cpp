@@ -18,23 +18,26 @@ Id input_of(const Graph& graph, Id end) {
 }
 
 /// What the phase takes from a coarser one is added to `wanted`.
-Phase build_phase(const Graph& graph, int width, Wanted& wanted, Target target) {
+Phase build_phase(const Graph& graph, const Sweep& sweep, int width, Wanted& wanted,
+                  Target target) {
   Phase phase{width, {}, {}};
   Program program;
   const auto port = [&](Phase::Port next) {
     phase.ports.push_back(next);
     return phase.ports.size() - 1;
   };
+  const auto is_at_hand = [&](Id id) {
+    return is_leaf(graph[id].op) || is_reduction(graph[id].op) ||
+           std::ranges::count(sweep.takes, id) > 0;
+  };
   const auto is_given = [&](Id id) {
-    const Node& node = graph[id];
-    return is_leaf(node.op) || is_reduction(node.op) || node.scope.is_scalar() ||
-           width_of(node) != width;
+    return is_at_hand(id) || graph[id].scope.is_scalar() || width_of(graph[id]) != width;
   };
   const auto emit = [&](Id id, const Node& node) {
     if (node.op == Op::Constant || !is_given(id)) return program.graph.add(node);
     // The scalars are computed once for all phases, which read them as their fields.
     if (node.scope.is_scalar()) return program.graph.leaf(Op::Field, node.type, id);
-    if (!is_leaf(node.op) && !is_reduction(node.op)) {
+    if (!is_at_hand(id)) {
       std::vector<Phase::Port>& coarser = wanted[width_of(node)];
       const auto is_there = [&](Phase::Port each) { return each.node == id && each.end == kNone; };
       if (std::ranges::none_of(coarser, is_there)) coarser.push_back({id});
@@ -55,6 +58,7 @@ Phase build_phase(const Graph& graph, int width, Wanted& wanted, Target target) 
 
 GroupedRoutine::Phases build_phases(const Graph& graph, const Sweep& sweep, Target target) {
   Wanted wanted;
+  for (const Id id : sweep.keeps) wanted[0].push_back({id});
   for (const Id end : sweep.ends) {
     wanted[is_reduction(graph[end].op) ? 0 : width_of(graph[end])].push_back(
         {input_of(graph, end), end});
@@ -62,7 +66,7 @@ GroupedRoutine::Phases build_phases(const Graph& graph, const Sweep& sweep, Targ
   GroupedRoutine::Phases phases;
   // Building one can add coarser ones, which the loop then reaches.
   for (auto next = wanted.begin(); next != wanted.end(); ++next) {
-    phases.push_back(build_phase(graph, next->first, wanted, target));
+    phases.push_back(build_phase(graph, sweep, next->first, wanted, target));
   }
   std::ranges::reverse(phases);
   return phases;
@@ -91,8 +95,8 @@ GroupedRoutine compile_grouped(const Program& program, Target target) {
   }
   for (const Pass& pass : passes_of(graph, is_long)) {
     routine.passes.emplace_back();
+    int outputs = 0;
     for (const Sweep& sweep : pass) {
-      int outputs = 0;
       for (const Phase& phase :
            routine.passes.back().emplace_back(build_phases(graph, sweep, target))) {
         routine.buffers = std::max(routine.buffers, phase.routine.buffers);

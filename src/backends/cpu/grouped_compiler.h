@@ -16,7 +16,7 @@ struct Phase {
   /// What one of its routine's operands stands for.
   struct Port {
     Id node;
-    /// For a store: the end of the sweep that takes it, or kNone if a finer phase does.
+    /// For a store: the end of the sweep that takes it, or kNone if a later phase does.
     Id end = kNone;
   };
 
@@ -43,7 +43,7 @@ struct GroupedRoutine {
   std::vector<Reduction> reductions;
   /// Whether any group that is reduced or stored is longer than a short run.
   bool has_units = false;
-  /// The most buffers that a phase has, and the most stores that a sweep has.
+  /// The most buffers that a phase has, and the most stores that a pass has.
   int buffers = 0;
   int outputs = 0;
 };

@@ -140,8 +140,9 @@ void GroupedInterpreter::run_patch() {
       do {  // a row without elements has a tile too
         tile_.columns = std::min(right - tile_.x, kGroupedTile - tile_.x % kGroupedTile);
         next = machines;
+        std::byte* next_output = outputs_;
         for (const GroupedRoutine::Phases& phases : pass) {
-          run_sweep(phases, next, streams_ && is_last);
+          run_sweep(phases, next, next_output, streams_ && is_last);
           next += phases.size();
         }
         tile_.x += tile_.columns;
@@ -156,8 +157,7 @@ void GroupedInterpreter::run_patch() {
 }
 
 void GroupedInterpreter::run_sweep(const GroupedRoutine::Phases& phases, Machine* machines,
-                                   bool prefetches) {
-  std::byte* next_output = outputs_;
+                                   std::byte*& next_output, bool prefetches) {
   for (size_t k = 0; k < phases.size(); ++k)
     run_phase(phases[k], machines[k], next_output, prefetches);
   // Only now, since a finer phase may have read in place what a coarser one replaces.

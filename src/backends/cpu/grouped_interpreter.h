@@ -33,7 +33,8 @@ class GroupedInterpreter {
   void run_tasks(int64_t first, int64_t end);
   void run_rectangle(const Tile& rectangle);
   void run_patch();
-  void run_sweep(const GroupedRoutine::Phases& phases, Machine* machines, bool prefetches);
+  void run_sweep(const GroupedRoutine::Phases& phases, Machine* machines, std::byte*& next_output,
+                 bool prefetches);
   void run_phase(const Phase& phase, Machine& machine, std::byte*& next_output, bool prefetches);
   Register fetch(Id node, int width, std::byte* buffer, std::byte* pack);
   bool is_element_store(Id end) const;

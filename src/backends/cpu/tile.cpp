@@ -63,9 +63,12 @@ void TileOperand::store(std::byte* buffer) const {
 }
 
 void TileOperand::write_offsets(uint64_t* buffer) const {
+  // Copies, since the buffer could be the members themselves, which keeps the loop from SIMD.
+  const int64_t count = values_;
+  const int64_t stride = stride_;
   for (int64_t row = 0; row < rows_; ++row) {
-    const uint64_t first = address_ + row_offset(row);
-    for (int64_t i = 0; i < values_; ++i) *buffer++ = first + i * stride_;
+    uint64_t offset = address_ + row_offset(row);
+    for (int64_t i = 0; i < count; ++i, offset += stride) *buffer++ = offset;
   }
 }
 
@@ -80,6 +83,10 @@ void spread(const std::byte* values, int from, std::byte* buffer, int to, int by
     const auto* in = reinterpret_cast<const T*>(values);
     for (int64_t row = 0; row < tile.rows; ++row) {
       T* const out = reinterpret_cast<T*>(buffer) + row * count;
+      if (each == kPack && count == given * each) {  // the usual block, without the bookkeeping
+        for (int64_t i = 0; i < given; ++i) std::fill_n(out + i * kPack, kPack, T{*in++});
+        continue;
+      }
       for (int64_t i = 0; i < given; ++i) {
         const T value = *in++;
         const int64_t end = std::min((i + 1) * each, count);

@@ -54,8 +54,14 @@ typedef uint4 u32x4;
 #define BARRIER() __syncthreads()
 #define SHARED(type, name, count) __shared__ type name[count]
 #define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address))
+#define BOUNDS(threads) __launch_bounds__(threads)
 #define FUNCTION __device__ __forceinline__
 #define SHUFFLE(word, distance) __shfl_xor_sync(~0u, word, distance)
+)";
+
+/// Left to itself the compiler takes so many registers that too few workgroups fit.
+constexpr std::string_view kForMuchArithmetic = R"(#undef BOUNDS
+#define BOUNDS(threads) __launch_bounds__(threads, 4)
 )";
 
 std::string entry(std::string_view shared, int inline_words) {
@@ -64,8 +70,9 @@ std::string entry(std::string_view shared, int inline_words) {
           ? text("struct Arguments { u64 words[", inline_words, "]; };\n",
                  "#define TABLE(i) arguments.words[i]\n#define ITEMS 1u\n")
           : "struct Arguments { const u64* table; u32 items; };\n"
-            "#define TABLE(i) __ldg(arguments.table + (i))\n#define ITEMS arguments.items\n";
-  return text(arguments, "extern \"C\" __global__ void __launch_bounds__(", kWorkgroup,
+            // Without brackets, a sum's constant becomes part of the load.
+            "#define TABLE(i) __ldg(arguments.table + i)\n#define ITEMS arguments.items\n";
+  return text(arguments, "extern \"C\" __global__ void BOUNDS(", kWorkgroup,
               ") run(const Arguments arguments) {\n", shared);
 }
 
@@ -198,7 +205,8 @@ Dialect dialect(int architecture) {
           kMaxInlineWords,
           [=](const Graph& graph, const Node& node) { return native(graph, node, architecture); },
           {},
-          kWarp};
+          kWarp,
+          kForMuchArithmetic};
 }
 
 }  // namespace lanewise::cuda

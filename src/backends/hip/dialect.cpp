@@ -31,7 +31,8 @@ Dialect dialect(const Flaws& flaws) {
   // The verifier has yet to vouch for any of AMD's conversion instructions.
   hip.native = [](const Graph&, const Node&) { return Helper{}; };
   hip.flaws = flaws;
-  hip.subgroup = 1;  // nor has a shuffle run on any of its GPUs
+  hip.subgroup = 1;              // nor has a shuffle run on any of its GPUs
+  hip.for_much_arithmetic = {};  // its second bound means something else
   return hip;
 }
 
