@@ -17,8 +17,9 @@ struct Rule {
   /// What an optimizer must know to make one of the kernel's states. An option is a hyperparameter
   /// or another setting of the optimizer, by its name.
   struct State {
-    /// Which formats suit the values. An Average is of gradients or updates.
-    enum class Kind : uint8_t { Unknown, Average, AverageOfSquares, SumOfSquares, Other };
+    /// Which formats suit the values. An Average is of gradients or updates. A Center is one whose
+    /// square is taken off an AverageOfSquares, which 8 bits would turn negative.
+    enum class Kind : uint8_t { Unknown, Average, AverageOfSquares, SumOfSquares, Other, Center };
 
     std::string name;
     Kind kind = Kind::Unknown;
@@ -43,14 +44,14 @@ struct Rule {
   size_t norms = 0;
   /// The second pass. It takes the kernel's arguments, now with the new state, and then each of
   /// those values' 2-norms over its tensor. It returns the new parameter. A rule may have this
-  /// pass without any norm.
+  /// pass without any norm, and then sees 8-bit state as it was stored.
   decltype(Definition::body) finish{};
 
   /// State that is not declared here is always made, and starts at zero.
   std::vector<State> state{};
 };
 
-/// How parameters and state of 16 bits are kept.
+/// How parameters and state of under 32 bits are kept.
 struct Precision {
   /// For new state. By default the parameter's, but float32 for float16 and with `master_weights`.
   /// Do not ask for float16 where the state holds squares: those of small gradients underflow.
@@ -60,6 +61,8 @@ struct Precision {
   uint64_t seed = 0;
   /// Updates a float32 value of each 16-bit parameter.
   bool master_weights = false;
+  /// 8 codes the averages of each parameter that has two dimensions or more.
+  std::optional<int> state_bits{};
 };
 
 /// State that a Precision adds to a rule's, with gaps for the parameters that need none.
@@ -70,6 +73,9 @@ struct PrecisionState {
   Tensors master_remainder{};
   /// 0-d. Stochastic rounding counts here if the rule has no scalar state named "step".
   Tensors step{};
+  /// uint8. None, or for each of the rule's Averages and AveragesOfSquares, in the kernel's order:
+  /// its codes, and then its scales. Where a parameter has these, the rule's own list has a gap.
+  std::vector<Tensors> coded{};
 };
 
 /// For parameters that are split among processes.
@@ -122,11 +128,13 @@ class FusedStep {
   /// The arguments are those of the rule's kernel. A parameter without a gradient is left alone.
   void operator()(std::span<const Argument> arguments, const StepOptions& options = {});
 
+  const Rule& rule() const { return rule_; }
+
  private:
   void check(std::span<const Argument> arguments, const Precision& precision) const;
   /// False if there is no gradient.
   bool measure(const Argument& grads, const StepOptions& options, Host& host);
-  void add_step_scalars(const StepOptions& options, bool has_measured);
+  void add_step_scalars(const StepOptions& options, bool has_measured, bool flattened);
   void add_norm_sums(const Tensors& params, Host& host);
 
   Rule rule_;

@@ -17,16 +17,19 @@ def _step(
     params: _core.Tensor,
     rounding: str,
     master_weights: bool,
+    state_bits: int | None,
     **options: Any,
 ) -> None:
     """With a scaler and clipping, so that every phase shows."""
     if unknown := options.keys() - {*hyperparameters, *switches}:
         raise TypeError(f"emit: the optimizer has no option {min(unknown)!r}")
-    layout = StateLayout(rule, (None, rounding, 0, bool(master_weights)))
+    layout = StateLayout(rule, (None, rounding, 0, bool(master_weights), state_bits))
+    layout.check_state_bits([options])
     row: list[_core.Tensor | None] = [params, _core.empty(params.shape, params.dtype)]
     for each, key in zip(layout.lists, layout.keys(options), strict=True):
         dtype = key and each.dtype_for(params.dtype, layout.precision)
-        row.append(_core.empty(() if each.is_scalar else params.shape, dtype) if dtype else None)
+        suits = each.suits_rank(len(params.shape), layout.precision)
+        row.append(_core.empty(each.shape_for(params.shape), dtype) if dtype and suits else None)
     _core.Stepper(rule).run(
         _core.Lists([[tensor] for tensor in row], [1]),
         [(options[name],) for name in hyperparameters],
@@ -45,5 +48,5 @@ def steps() -> Iterator[tuple[str, Callable[..., None], dict[str, Any]]]:
         needs = (option for each in rule.state_lists() for option in each.needs)
         switches = {option: False for option in needs if option not in defaults}
         step = functools.partial(_step, rule, list(defaults), list(switches))
-        precision = {"rounding": "nearest_even", "master_weights": False}
+        precision = {"rounding": "nearest_even", "master_weights": False, "state_bits": None}
         yield name, step, precision | switches | defaults

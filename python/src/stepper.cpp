@@ -46,7 +46,7 @@ void run(FusedStep& step, StepTensors& tensors, const nb::list& hyperparameters,
                       .groups = tensors.group_sizes(),
                       .host = only_checks ? static_cast<Host*>(&rehearsal) : &caller,
                       .precision = precision,
-                      .precision_state = take_precision_state(arguments),
+                      .precision_state = take_precision_state(step.rule(), arguments),
                       .skipped_steps = caller.tensors(skipped_steps),
                       .is_checked = is_checked};
   if (!only_checks && !before_update.is_none()) options.before_update = [=] { before_update(); };
@@ -86,18 +86,32 @@ nb::dict built_in_rules() {
   return rules;
 }
 
+template <Kernel CodedStorage::*kKernel>
+void convert(const StateList& list, nb::handle values, nb::handle codes, nb::handle scales) {
+  if (list.coding == nullptr) throw nb::value_error("this state has no codes");
+  Caller caller(Caller::Gradients::Ignored);
+  (list.coding->*kKernel)({caller.tensors(values), caller.tensors(codes), caller.tensors(scales)},
+                          {.host = &caller});
+}
+
 void bind_state(nb::module_& module) {
+  using Kind = Rule::State::Kind;
+  nb::enum_<Kind>(module, "StateKind")
+      .value("unknown", Kind::Unknown)
+      .value("average", Kind::Average)
+      .value("average_of_squares", Kind::AverageOfSquares)
+      .value("other", Kind::Other);
   nb::class_<Precision>(module, "Precision")
       .def(
           "__init__",
           [](Precision* self, nb::handle state_dtype, std::string_view rounding, uint64_t seed,
-             bool master_weights) {
+             bool master_weights, std::optional<int> state_bits) {
             new (self) Precision{
                 state_dtype.is_none() ? std::nullopt : std::optional(to_dtype(state_dtype)),
-                parse_rounding(rounding), seed, master_weights};
+                parse_rounding(rounding), seed, master_weights, state_bits};
           },
           "state_dtype"_a = nb::none(), "rounding"_a = "nearest_even", "seed"_a = 0,
-          "master_weights"_a = false);
+          "master_weights"_a = false, "state_bits"_a = nb::none());
   nb::class_<StateList>(module, "StateList")
       .def_ro("name", &StateList::name)
       .def_ro("first", &StateList::first)
@@ -108,8 +122,12 @@ void bind_state(nb::module_& module) {
       .def_prop_ro("is_the_rules", &StateList::is_the_rules)
       .def_prop_ro("starts_as_parameter", &StateList::starts_as_parameter)
       .def_prop_ro("may_hold_squares", &StateList::may_hold_squares)
+      .def_prop_ro("is_coded", &StateList::is_coded)
+      .def_ro("stands_for", &StateList::stands_for)
       .def("suits_rank", &StateList::suits_rank, "rank"_a, "precision"_a)
       .def("shape_for", &StateList::shape_for, "param"_a)
+      .def("encode", convert<&CodedStorage::encode>, "values"_a, "codes"_a, "scales"_a)
+      .def("decode", convert<&CodedStorage::decode>, "values"_a, "codes"_a, "scales"_a)
       .def("is_kept", &StateList::is_kept, "precision"_a)
       .def(
           "dtype_for",
@@ -127,11 +145,17 @@ void bind_state(nb::module_& module) {
   nb::class_<Rule>(module, "Rule")
       .def("state_lists", state_lists)
       .def(
-          "declare",
-          [](Rule& rule, std::string name, decltype(Rule::State::first) first, Per per) {
-            rule.state.push_back({.name = std::move(name), .first = std::move(first), .per = per});
+          "check_state_bits",
+          [](const Rule& rule, const Precision& precision, const std::vector<std::string>& unused) {
+            check_state_bits(rule, precision, unused);
           },
-          "name"_a, "first"_a, "per"_a);
+          "precision"_a, "unused"_a)
+      .def(
+          "declare",
+          [](Rule& rule, std::string name, decltype(Rule::State::first) first, Per per, Kind kind) {
+            rule.state.push_back({std::move(name), kind, std::move(first), {}, per});
+          },
+          "name"_a, "first"_a, "per"_a, "kind"_a);
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ std::vector<Tensor> make_list(const StateList& list, const std::vector<Tensor>& 
   for (size_t i = 0; i < params.size(); ++i) {
     const std::optional<DType> dtype = list.dtype_for(params[i].dtype(), precision);
     if (!dtype || !list.suits_rank(params[i].shape().size(), precision)) continue;
-    if (list.is_factor()) {
+    if (list.is_factor() || list.is_coded()) {
       tensors[i] = Tensor::zeros(list.shape_for(params[i].shape()), *dtype, params[i].device());
       continue;
     }
@@ -58,6 +58,17 @@ void fill(const std::vector<Tensor>& tensors, const Argument& value) {
   synchronize(first->device());
 }
 
+void fill_coded(const CodedStorage& coding, const std::vector<Tensor>& codes,
+                const std::vector<Tensor>& scales, double value) {
+  for (size_t i = 0; i < codes.size(); ++i) {
+    if (!codes[i].view().present() || codes[i].size() == 0) continue;
+    const int64_t rows = codes[i].shape()[0];
+    const int64_t width = codes[i].size() / rows;
+    coding.encode({value, codes[i].as_strided({rows, width}, {width, 1}), scales[i]});
+    synchronize(codes[i].device());
+  }
+}
+
 }  // namespace
 
 Optimizer::Optimizer(const Rule& rule, std::vector<Tensor> params,
@@ -75,13 +86,19 @@ Optimizer::Optimizer(const Rule& rule, std::vector<Tensor> params, const Initial
     throw TypeError(text(definition.name, ": state_dtype is ", *dtype,
                          ", but must be float16, bfloat16, float32 or float64"));
   }
+  check_state_bits(rule, precision, initial.unused);
   for (const StateList& list : state_lists(rule)) {
+    const std::string own = list.is_coded() ? states_[list.stands_for].first : list.name;
     std::vector<Tensor>& tensors = states_.emplace_back(list.name, params_.size()).second;
-    if (std::ranges::count(initial.unused, list.name) > 0) continue;
+    if (std::ranges::count(initial.unused, own) > 0) continue;
     tensors = make_list(list, params_, precision);
     if (list.starts_as_parameter()) fill(tensors, params_);
+    const bool are_scales = list.holds == StateList::Holds::Scales;
+    if (are_scales) fill(tensors, kSmallestScale);
     for (const auto& [name, value] : initial.values) {
-      if (name == list.name && value != 0) fill(tensors, value);
+      if (name != own || value == 0) continue;
+      if (are_scales) fill_coded(*list.coding, states_.end()[-2].second, tensors, value);
+      if (!list.is_coded()) fill(tensors, value);
     }
   }
 
@@ -108,7 +125,8 @@ void Optimizer::run(Tensors grads, Tensors scale, Stream stream) {
   };
   std::vector<Argument> arguments{params_, Tensors(&grads, fetch, grads.size(), true)};
   for (const auto& [name, tensors] : states_) arguments.emplace_back(tensors);
-  const PrecisionState precision_state = take_precision_state(arguments);
+  PrecisionState precision_state = take_precision_state(step_.rule(), arguments);
+  if (!precision_.state_bits) precision_state.coded.clear();  // they are all gaps
   for (const Argument& number : hyperparameters()) arguments.push_back(number);
   step_(arguments, {.max_grad_norm = max_grad_norm,
                     .scale = scale,

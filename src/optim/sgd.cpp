@@ -133,7 +133,7 @@ Recipe RMSpropOptions::recipe() const {
       make_rule("rmsprop",
                 {{"square_avg", Kind::AverageOfSquares},
                  {.name = "momentum_buffer", .kind = Kind::Average, .needs = {"momentum"}},
-                 {.name = "grad_avg", .kind = Kind::Average, .needs = {"centered"}}},
+                 {.name = "grad_avg", .kind = Kind::Center, .needs = {"centered"}}},
                 {step_count()}, {"lr", "alpha", "eps", "weight_decay", "momentum", "maximize"},
                 body_of(rmsprop));
   return recipe_with(rule, {lr, alpha, eps, weight_decay, momentum, maximize},

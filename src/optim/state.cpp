@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/shape.h"
 #include "core/text.h"
 #include "lanewise/optim.h"
 
@@ -32,23 +33,36 @@ std::optional<double> number_of(const Argument& argument) {
                                  : static_cast<double>(scalar.bits);
 }
 
+const CodedStorage* coding_of(Rule::State::Kind kind) {
+  using Kind = Rule::State::Kind;
+  return kind == Kind::Average            ? &signed_codes()
+         : kind == Kind::AverageOfSquares ? &root_codes()
+                                          : nullptr;
+}
+
 }  // namespace
 
 bool StateList::may_hold_squares() const {
-  return holds == Holds::Elements && kind != Kind::Average && kind != Kind::Other;
+  return holds == Holds::Elements && kind != Kind::Average && kind != Kind::Center &&
+         kind != Kind::Other;
 }
 
 bool StateList::is_kept(const Precision& precision) const {
   if (holds == Holds::Master) return precision.master_weights;
-  if (holds == Holds::Count) return precision.rounding == Rounding::Stochastic && !is_redundant;
-  return true;
+  const bool has_noise = precision.rounding == Rounding::Stochastic || precision.state_bits;
+  if (holds == Holds::Count) return has_noise && !is_redundant;
+  return !is_coded() || precision.state_bits;
 }
 
-bool StateList::suits_rank(size_t rank, const Precision& /*precision*/) const {
+bool StateList::suits_rank(size_t rank, const Precision& precision) const {
+  if (coding != nullptr) return is_coded() == (precision.state_bits && rank >= 2);
   return is_factor() ? rank >= 2 : per != Per::VectorElements || rank < 2;
 }
 
 Shape StateList::shape_for(const Shape& param) const {
+  if (holds == Holds::Scales && !param.empty()) {
+    return {param[0], pieces(count_of(std::span(param).subspan(1)).value_or(0), kCodedBlock)};
+  }
   Shape shape = is_scalar() ? Shape() : param;
   if (is_factor()) shape.at(shape.size() - (per == Per::Rows ? 1 : 2)) = 1;
   return shape;
@@ -59,6 +73,7 @@ std::optional<DType> StateList::dtype_for(DType param, const Precision& precisio
   if (is_scalar()) return DType::Float32;  // 16 bits would stop counting
   // A factor is small, and an average in 16 bits would stall.
   if (is_factor()) return param == DType::Float64 ? param : DType::Float32;
+  if (is_coded()) return DType::UInt8;
   if (holds == Holds::Master) {
     return param == storage->param ? std::optional(storage->dtype) : std::nullopt;
   }
@@ -86,6 +101,26 @@ void check_rule(const Rule& rule) {
   }
 }
 
+void check_state_bits(const Rule& rule, const Precision& precision,
+                      std::span<const std::string> unused) {
+  if (!precision.state_bits) return;
+  const auto refuse = [&](const auto&... why) {
+    throw ValueError(text(rule.kernel.definition().name, ": state_bits is ", *precision.state_bits,
+                          ", but ", why...));
+  };
+  if (precision.state_bits != 8) refuse("the only choice is 8");
+  bool has_codes = false;
+  for (const StateList& list : state_lists(rule)) {
+    if (list.holds != Holds::Elements || std::ranges::count(unused, list.name) > 0) continue;
+    if (list.kind == Rule::State::Kind::Center) {
+      refuse("a centered variance cannot be coded: taking the square of ", list.name,
+             " off it would turn it negative");
+    }
+    has_codes |= list.coding != nullptr;
+  }
+  if (!has_codes) refuse("there is nothing to code: it keeps no average of gradients or squares");
+}
+
 std::vector<StateList> state_lists(const Rule& rule) {
   check_rule(rule);
   std::vector<StateList> lists;
@@ -102,14 +137,39 @@ std::vector<StateList> state_lists(const Rule& rule) {
     lists.push_back({{storage.name}, Holds::Master, &storage});
   }
   lists.push_back({{"step"}, Holds::Count, nullptr, own_step_count(rule).has_value()});
+  for (size_t k = 0; k < tensor_states(rule).size(); ++k) {
+    if (lists[k].per == Per::Elements) lists[k].coding = coding_of(lists[k].kind);
+    if (lists[k].coding == nullptr) continue;
+    // The codes keep the first value of what they stand for.
+    StateList codes = lists[k];
+    codes.stands_for = k;
+    StateList scales = codes;
+    codes.name += "_codes";
+    codes.holds = Holds::Codes;
+    scales.name += "_scales";
+    scales.holds = Holds::Scales;
+    scales.first = double{kSmallestScale};
+    for (const std::string& name : {codes.name, scales.name}) {
+      if (std::ranges::count(lists, name, &StateList::name) == 0) continue;
+      throw ValueError(text(rule.kernel.definition().name, ": ", name,
+                            " is the name of 8-bit state; rename it"));
+    }
+    lists.insert(lists.end(), {codes, scales});
+  }
   return lists;
 }
 
-PrecisionState take_precision_state(std::vector<Argument>& arguments) {
-  if (arguments.size() < kPrecisionLists) throw ValueError("a step has too few lists");
-  const auto added = std::span(arguments).last<kPrecisionLists>();
-  const PrecisionState state{added[0].tensors(), added[1].tensors(), added[2].tensors()};
-  arguments.resize(arguments.size() - added.size());
+PrecisionState take_precision_state(const Rule& rule, std::vector<Argument>& arguments) {
+  constexpr size_t kFirstCoded = kMasterStorages + 1;
+  const size_t own = rule.kernel.definition().tensors.size() + rule.scalar_states;
+  if (arguments.size() < own + kFirstCoded) throw ValueError("a step has too few lists");
+  const auto added = std::span(arguments).subspan(own);
+  PrecisionState state{added[0].tensors(), added[1].tensors(), added[2].tensors()};
+  const auto coded = added.subspan(kFirstCoded);
+  if (std::ranges::any_of(coded, [](const Argument& list) { return bool(list.tensors()); })) {
+    std::ranges::transform(coded, std::back_inserter(state.coded), &Argument::tensors);
+  }
+  arguments.resize(own);
   return state;
 }
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "formats/storage.h"
+#include "formats/coded.h"
 #include "lanewise/step.h"
 
 namespace lanewise {
@@ -18,6 +18,8 @@ struct StateList : Rule::State {
     Scalar,    // of the rule, 0-d
     Master,    // the companion of a parameter's storage
     Count,     // 0-d: the steps so far, for the noise of a rule that does not count them
+    Codes,     // in place of Elements, with 8 bits
+    Scales,    // one for each block of Codes
   };
 
   Holds holds;
@@ -25,10 +27,15 @@ struct StateList : Rule::State {
   const MasterStorage* storage = nullptr;
   /// For a Count: whether the rule has one of its own, which then serves.
   bool is_redundant = false;
+  /// For Codes and Scales, and for the Elements that they stand in for.
+  const CodedStorage* coding = nullptr;
+  /// For Codes and Scales: the place of those Elements among the lists.
+  size_t stands_for = 0;
 
   bool is_the_rules() const { return holds <= Holds::Scalar; }
   bool is_factor() const { return holds == Holds::Factor; }
   bool is_scalar() const { return holds == Holds::Scalar || holds == Holds::Count; }
+  bool is_coded() const { return holds == Holds::Codes || holds == Holds::Scales; }
   bool starts_as_parameter() const { return storage != nullptr && storage->starts_as_copy; }
   /// Whether float16 could round it to zero, and the rule then divide by that.
   bool may_hold_squares() const;
@@ -42,17 +49,18 @@ struct StateList : Rule::State {
   std::optional<DType> dtype_for(DType param, const Precision& precision) const;
 };
 
-/// A PrecisionState's lists, which come last: the masters and the count.
-inline constexpr size_t kPrecisionLists = kMasterStorages + 1;
-
 /// Refuses a malformed rule.
 void check_rule(const Rule& rule);
+
+/// Refuses `state_bits` that the rule cannot have. `unused` names the state that is not made.
+void check_state_bits(const Rule& rule, const Precision& precision,
+                      std::span<const std::string> unused);
 
 /// The rule's tensors, its scalars, and then a PrecisionState's.
 std::vector<StateList> state_lists(const Rule& rule);
 
 /// Takes a PrecisionState's lists off the end of arguments that follow `state_lists`.
-PrecisionState take_precision_state(std::vector<Argument>& arguments);
+PrecisionState take_precision_state(const Rule& rule, std::vector<Argument>& arguments);
 
 /// The place among the rule's scalars of its step count, if it has one.
 std::optional<size_t> own_step_count(const Rule& rule);

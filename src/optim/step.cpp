@@ -6,6 +6,7 @@
 #include "core/enums.h"
 #include "core/text.h"
 #include "ops/squares.h"
+#include "optim/matrices.h"
 #include "optim/state.h"
 #include "optim/update.h"
 
@@ -26,6 +27,18 @@ void keep_vector(Tensor& vector, int64_t size, DType dtype, Device device, Host&
 bool checks_gradients(const StepOptions& options) {
   const bool may_overflow = options.scale || (options.found_inf && options.skipped_steps);
   return options.max_grad_norm || (may_overflow && !options.is_checked);
+}
+
+/// They are the last of the update's tensors.
+void add_coded_lists(const Kernel& update, std::span<const Tensors> coded,
+                     std::vector<Argument>& arguments) {
+  const size_t wanted = update.definition().tensors.size() - arguments.size();
+  if (!coded.empty() && coded.size() != wanted) {
+    throw ValueError(text(update.definition().name, ": coded has ", coded.size(),
+                          " lists, but needs ", wanted, ": codes and scales for each average"));
+  }
+  arguments.insert(arguments.end(), coded.begin(), coded.end());
+  arguments.resize(update.definition().tensors.size());
 }
 
 }  // namespace
@@ -67,7 +80,7 @@ bool FusedStep::measure(const Argument& grads, const StepOptions& options, Host&
   return measure_plan_.results() > 0;
 }
 
-void FusedStep::add_step_scalars(const StepOptions& options, bool has_measured) {
+void FusedStep::add_step_scalars(const StepOptions& options, bool has_measured, bool flattened) {
   const bool stochastic = options.precision.rounding == Rounding::Stochastic;
   StepScalars<Argument> scalars{
       .max_grad_norm = options.max_grad_norm ? Scalar(*options.max_grad_norm) : Scalar(),
@@ -81,7 +94,8 @@ void FusedStep::add_step_scalars(const StepOptions& options, bool has_measured) 
       .master_weights = options.precision.master_weights,
       .step = options.precision_state.step,
       .weights = finish_ ? options.shards.weights : Tensors(),
-      .offsets = options.shards.offsets};
+      .offsets = options.shards.offsets,
+      .flattened = flattened};
   if (has_measured) {
     for (size_t k = 0; k < kSums; ++k) scalars.sums[k] = Scalar(element(sums_, k));
     if (options.skipped_steps) scalars.skipped_before = Scalar(element(skipped_before_, 0));
@@ -127,8 +141,12 @@ void FusedStep::operator()(std::span<const Argument> arguments, const StepOption
   arguments_.assign(tensors.begin(), tensors.end());
   arguments_.emplace_back(options.precision_state.master);
   arguments_.emplace_back(options.precision_state.master_remainder);
+  const size_t first_coded = arguments_.size();
+  add_coded_lists(update_, options.precision_state.coded, arguments_);
+  const std::span lists(arguments_);
+  const Matrices matrices(rule_, lists.first(first_coded), lists.subspan(first_coded));
   arguments_.insert(arguments_.end(), scalars.begin(), scalars.end());
-  add_step_scalars(options, has_measured);
+  add_step_scalars(options, has_measured, matrices.has_any());
   if (rule_.norms > 0) add_norm_sums(params.tensors(), host);
   const Call call{.arguments = arguments_, .groups = options.groups};
   update_plan_.bind(update_, call);

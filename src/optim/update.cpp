@@ -4,6 +4,7 @@
 #include "formats/precision.h"
 #include "ops/checks.h"
 #include "ops/squares.h"
+#include "optim/matrices.h"
 #include "optim/state.h"
 #include "trace/reductions.h"
 
@@ -51,6 +52,15 @@ Value settle(Value grad, const StepScalars<Value>& step) {
   return grad;
 }
 
+/// A parameter or a state, and its format.
+struct Kept {
+  Stored stored;
+  const Storage* storage = &plain_storage();
+
+  Value read() const { return storage->read(stored); }
+  void write(Value value, const Noise& noise) const { storage->write(stored, value, noise); }
+};
+
 /// The third phase: one trace of a pass over the parameters.
 class Update {
  public:
@@ -62,63 +72,70 @@ class Update {
     };
     tensors_ = take(definition().tensors.size());
     const std::span<const Value> masters = take(kMasterStorages);
+    for (const Value& state : tensors_.subspan(kGrads + 1)) states_.push_back({{state}});
+    for (const StateList& list : state_lists(rule)) {
+      if (list.holds == StateList::Holds::Codes) find_codes(list, take(2));
+    }
     scalars_ = take(definition().scalars.size());
     step_.for_each([&](const char* /*name*/, Value& scalar) { scalar = take(1)[0]; });
     norm_sums_ = take(rule.norms);
 
     find_storage(masters);
     find_factors();
-    inputs_ = {storage_->read(param_), settle(tensors_[kGrads], step_)};
-    for (const Value& state : states()) inputs_.push_back(plain_storage().read({state}));
+    inputs_ = {param_.read(), settle(tensors_[kGrads], step_)};
+    for (const Kept& state : states_) inputs_.push_back(state.read());
     inputs_.insert(inputs_.end(), scalars_.begin(), scalars_.end());
   }
 
   /// Runs the rule's kernel, and stores what it gives.
   void run() {
-    const std::vector<Value> updated = definition().body(inputs_);
-    expect_count(updated, 1 + states().size() + rule_.scalar_states + rule_.norms);
-    refuse_reductions_of_shards();
-    if (!rule_.finish) storage_->write(param_, updated[0], noise_for(0));
-    size_t next = 1;
-    for (const Value& state : states()) {
-      if (state.present()) plain_storage().write({state}, updated[next], noise_for(next));
-      ++next;
-    }
-    for (const Value& state : scalars_.first(rule_.scalar_states)) {
-      const Value value = updated[next++];
-      if (state.present() && state.strength() != Value::Strength::Number) assign(state, value);
-    }
-    for (const Value& total : norm_sums_) {
+    const std::vector<Value> updated = run_kernel();
+    if (!rule_.finish) param_.write(updated[0], noise_for(0));
+    if (!stores_late()) store_state(updated);
+    for (size_t next = updated.size() - rule_.norms; const Value& total : norm_sums_) {
       Value x = cast(updated[next++], accumulator());
       if (step_.weights.present()) x = x * step_.weights;
       assign(total, sum(x * x, Over::Tensor));
     }
-    if (step_.step.present()) assign(step_.step, step_.step + 1);
   }
 
   /// Runs the rule's second pass, and stores the parameter.
   void finish() {
+    if (stores_late()) {
+      const std::vector<Value> updated = run_kernel();
+      store_state(updated);
+      for (size_t k = 1; k < updated.size() - rule_.norms; ++k) {
+        if (is_stored(inputs_[kGrads + k])) inputs_[kGrads + k] = updated[k];
+      }
+    }
     for (const Value& total : norm_sums_) inputs_.push_back(sqrt(total));
-    const std::vector<Value> updated = rule_.finish(inputs_);
+    const std::vector<Value> updated = run_body(rule_.finish);
     expect_count(updated, 1);
-    storage_->write(param_, updated[0], noise_for(0));
+    param_.write(updated[0], noise_for(0));
   }
 
  private:
   const Definition& definition() const { return rule_.kernel.definition(); }
-  std::span<const Value> states() const { return tensors_.subspan(kGrads + 1); }
+
+  /// Norms are those of the new state before it is rounded, which codes are too coarse to carry
+  /// into the second pass. So the first leaves the state alone, and the second computes it again.
+  bool stores_late() const { return is_coded_ && rule_.norms > 0; }
+
+  static bool is_stored(Value state) {
+    return state.present() && state.strength() != Value::Strength::Number;
+  }
 
   void find_storage(std::span<const Value> masters) {
-    param_ = {tensors_[kParams]};
-    expect_trainable(param_.own);
+    const Value param = tensors_[kParams];
+    expect_trainable(param);
+    param_ = {{param}};
     for (size_t k = 0; step_.master_weights && k < masters.size(); ++k) {
       const MasterStorage& storage = master_storages()[k];
-      if (storage.param != param_.own.dtype()) continue;
+      if (storage.param != param.dtype()) continue;
       if (!masters[k].present() || masters[k].dtype() != storage.dtype) {
         refuse_dtype(masters[k], text("must be ", storage.dtype));
       }
-      storage_ = &storage;
-      param_.companion = masters[k];
+      param_ = {{param, masters[k]}, &storage};
     }
   }
 
@@ -137,13 +154,56 @@ class Update {
                           "sharded: each process would reduce only its own part"));
   }
 
+  /// `given` is the codes and the scales.
+  void find_codes(const StateList& list, std::span<const Value> given) {
+    if (!given[0].present() && !given[1].present()) return;
+    Kept& state = states_[list.stands_for];
+    if (state.stored.own.present()) {
+      refuse_dtype(state.stored.own, text("must be left out beside ", list.name));
+    }
+    state = {{given[0], given[1]}, list.coding};
+    is_coded_ = true;
+  }
+
+  /// Refuses a body that names an axis of a flattened parameter, since it would get another.
+  std::vector<Value> run_body(const decltype(Definition::body)& body) const {
+    int& rank = Trace::current().rank_needed;
+    const int before = std::exchange(rank, 0);
+    std::vector<Value> updated = body(inputs_);
+    if (rank > 0 && is_coded_ && step_.flattened) refuse_flattening(rule_);
+    rank = std::max(rank, before);
+    return updated;
+  }
+
+  std::vector<Value> run_kernel() const {
+    std::vector<Value> updated = run_body(definition().body);
+    expect_count(updated, 1 + states_.size() + rule_.scalar_states + rule_.norms);
+    refuse_reductions_of_shards();
+    return updated;
+  }
+
+  void store_state(const std::vector<Value>& updated) const {
+    size_t next = 1;
+    for (const Kept& state : states_) {
+      const bool has_codes = state.storage != &plain_storage();
+      if (state.stored.own.present()) state.write(updated[next], noise_for(next, has_codes));
+      ++next;
+    }
+    for (const Value& state : scalars_.first(rule_.scalar_states)) {
+      const Value value = updated[next++];
+      if (is_stored(state)) assign(state, value);
+    }
+    if (step_.step.present()) assign(step_.step, step_.step + 1);
+  }
+
   /// `output` is the place among the rule's results.
-  Noise noise_for(size_t output) const {
-    if (!step_.stochastic) return {};
+  Noise noise_for(size_t output, bool is_needed = false) const {
+    if (!is_needed && !step_.stochastic) return {};
     const std::optional<size_t> own = own_step_count(rule_);
     const Value count = own ? scalars_[*own] : step_.step;
-    return
-        [this, count, output] { return rounding_noise(step_.seed, count, output, step_.offsets); };
+    return [this, count, output] {
+      return (is_coded_ ? coded_noise : rounding_noise)(step_.seed, count, output, step_.offsets);
+    };
   }
 
   void expect_count(const std::vector<Value>& updated, size_t wanted) const {
@@ -160,8 +220,11 @@ class Update {
   StepScalars<Value> step_;
   /// Where the sum of squares behind each of the rule's norms goes.
   std::span<const Value> norm_sums_;
-  Stored param_;
-  const Storage* storage_ = &plain_storage();
+  Kept param_;
+  /// The rule's tensors after the gradient.
+  std::vector<Kept> states_;
+  /// Whether any of them is kept as codes.
+  bool is_coded_ = false;
   /// The rule's arguments as it sees them.
   std::vector<Value> inputs_;
 };
@@ -169,6 +232,9 @@ class Update {
 Kernel pass_kernel(const Rule& rule, void (Update::*pass)()) {
   Definition update = rule.kernel.definition();
   for (const MasterStorage& storage : master_storages()) update.tensors.emplace_back(storage.name);
+  for (const StateList& list : state_lists(rule)) {
+    if (list.is_coded()) update.tensors.push_back(list.name);
+  }
   StepScalars<Value>().for_each(
       [&](const char* name, Value /*scalar*/) { update.scalars.emplace_back(name); });
   update.scalars.insert(update.scalars.end(), rule.norms, "norm_sums");

@@ -9,7 +9,7 @@
 namespace lanewise {
 
 /// The scalars that the step adds after a rule's. A call has them as Arguments, and a trace as
-/// Values. Any may be absent, but for the two flags and the seed.
+/// Values. Any may be absent, but for the three flags and the seed.
 template <class T>
 struct StepScalars {
   // As in StepOptions.
@@ -20,6 +20,8 @@ struct StepScalars {
   /// `skipped_steps`.
   std::array<T, 3> sums{};
   T skipped_before{};
+  /// Whether any parameter of over two dimensions is shown as a matrix.
+  T flattened{};
 
   /// Calls `visit(name, scalar)` in the order of the kernel's parameters.
   template <class Visitor>
@@ -38,6 +40,7 @@ struct StepScalars {
     visit("offsets", offsets);
     for (T& sum : sums) visit("sums", sum);
     visit("skipped_before", skipped_before);
+    visit("flattened", flattened);
   }
 };
 
@@ -45,8 +48,8 @@ struct StepScalars {
 /// `skipped_before` if there is a count.
 Kernel measure_kernel(const Rule& rule);
 
-/// Of the rule's tensors and the masters; then of the rule's scalars, the StepScalars, and a list
-/// of sums for each of the rule's norms.
+/// Of the rule's tensors, the masters and the coded lists; then of the rule's scalars, the
+/// StepScalars, and a list of sums for each of the rule's norms.
 Kernel update_kernel(const Rule& rule);
 
 /// Of the same arguments: the second pass of a rule with norms.

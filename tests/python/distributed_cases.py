@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -291,6 +291,67 @@ def checkpoints_reshard(device, folder):
             assert_identical(step_through(optimizer, range(3, 6)), expected)
 
 
+def coded_run(device, mesh, bits=8):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(1024, 6), torch.nn.Conv1d(7, 5, 5), torch.nn.Linear(3, 1)
+    model = torch.nn.Sequential(*layers).to(device, torch.bfloat16)
+    if mesh is not None:
+        fully_shard(model, mesh=mesh)
+    return model, lt.AdamW(model.parameters(), lr=0.01, master_weights=True, state_bits=bits)
+
+
+def coded_shards_have_the_bits_of_one_process(device, folder):
+    """Unbroken, resharded from a checkpoint, gathered, and loaded into wider state."""
+    if device != "cpu" and dist.get_backend() == "gloo":  # which cannot gather there
+        return
+    alone, mesh = coded_run(device, None)[1], line(device)
+    halfway = copy.deepcopy(step_through(alone, range(3)))
+    expected = step_through(alone, range(3, 6))
+
+    model, optimizer = coded_run(device, mesh)
+    assert_identical(step_through(optimizer, range(3)), halfway)
+    assert halfway[1][0]["exp_avg_scales"].shape == (6, 32)
+    path, full = f"{folder}/coded", StateDictOptions(full_state_dict=True)
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=path)
+    gathered = copy.deepcopy(get_state_dict(model, optimizer, options=full))
+    assert_identical(list(gathered[1]["state"].values()), halfway[1])
+
+    def loaded(mesh, saved=None, bits=8):
+        model, optimizer = coded_run(device, mesh, bits)
+        options = saved and full
+        if saved is None:
+            saved = get_state_dict(model, optimizer)
+            dcp.load(dict(zip("mo", saved, strict=True)), checkpoint_id=path)
+        weights, state = copy.deepcopy(saved)
+        set_state_dict(
+            model, optimizer, model_state_dict=weights, optim_state_dict=state, options=options
+        )
+        return optimizer
+
+    for resumed in loaded(None), loaded(mesh), loaded(mesh, gathered):
+        assert_identical(step_through(resumed, range(3, 6)), expected)
+
+    def widened_and_coded_again(coded):
+        wide = lt.AdamW(parameters_of(coded), master_weights=True)
+        wide.load_state_dict(coded.state_dict())
+        coded.load_state_dict(wide.state_dict())
+        return everything(wide), everything(coded)
+
+    assert_identical(widened_and_coded_again(optimizer), widened_and_coded_again(loaded(None)))
+
+
+def shards_may_not_cut_a_block(device, folder):
+    mesh = line(device)
+    param = random((3, 64 * mesh.size()), 0).to(device)
+    shard = split(param, mesh, [Shard(1)])
+    ones = [lt.AdamW([x], state_bits=8) for x in (param, shard)]
+    (expected, [state]), (found, [sharded_state]) = (step_through(x, [0]) for x in ones)
+    assert_identical([found, sharded_state["exp_avg_scales"]], [expected, state["exp_avg_scales"]])
+    if mesh.size() > 1:
+        with pytest.raises(ValueError, match=r"params\[0\] has shape .* whole rows, or"):
+            lt.AdamW([split(param[:, : 48 * mesh.size()], mesh, [Shard(1)])], state_bits=8)
+
+
 def state_that_is_not_sharded_alike_is_refused(device, folder):
     alone, together = (low_precision_run(device, mesh)[1] for mesh in (None, line(device)))
     step_through(alone, [0])
@@ -317,6 +378,8 @@ CASES = [
     *distributed_fuse_cases.cases(whole),
     ddp,
     checkpoints_reshard,
+    coded_shards_have_the_bits_of_one_process,
+    shards_may_not_cut_a_block,
     fsdp2,
 ]
 

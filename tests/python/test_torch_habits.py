@@ -16,6 +16,7 @@ OPTIONS = {
     "rounding": "stochastic",
     "seed": 1,
     "master_weights": True,
+    "state_bits": 8,
 }
 
 
@@ -31,7 +32,7 @@ def small(dtype=torch.float32):
 def test_a_signature_names_every_argument(name):
     cls = getattr(lt, name)
     found = defaults_of(cls)
-    assert list(found)[-5:] == list(OPTIONS)
+    assert list(found)[-len(OPTIONS) :] == list(OPTIONS)
     assert found.keys() >= {"foreach", "fused", "capturable", *ALL[name]}
     assert typing.get_type_hints(cls.__init__).keys() >= {"lr", "max_grad_norm"}
     if name in PYTORCHS:

@@ -132,6 +132,43 @@ def test_trainer_follows_pytorch_and_resumes(torch_device, tmp_path, monkeypatch
         assert_close(log[-3:], found[-3:], rtol=rtol, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("optim", "kind"),
+    [
+        ("adamw_bnb_8bit", lt.AdamW),
+        ("adamw_torch_8bit", lt.AdamW),
+        ("paged_lion_8bit", lt.Lion),
+        ("rmsprop_bnb_8bit", lt.RMSprop),
+    ],
+)
+def test_trainers_8_bit_choices_need_no_other_library(torch_device, tmp_path, optim, kind):
+    if optim not in list(transformers.training_args.OptimizerNames):
+        pytest.skip("an older Trainer")
+    ours, resumed = (
+        lt.fuse_step(make_trainer(torch_device, tmp_path, optim=optim, adam_beta2=0.95))
+        for _ in range(2)
+    )
+    found = log_of(ours)
+    optimizer = ours.optimizer.optimizer
+    assert (type(optimizer), optimizer.state_bits) == (kind, 8)
+    assert optimizer.param_groups[0].get("betas", (0.9, 0.95)) == (0.9, 0.95)
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.1, 0]
+    assert found[-1, 0] < 0.9 * found[0, 0]
+    resumed.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{STEPS - 3}"))
+    assert_close(resumed.model.state_dict(), ours.model.state_dict(), rtol=1e-6, atol=0)
+
+
+def test_an_8_bit_choice_keeps_its_rounding_or_is_refused(tmp_path):
+    def fused(**settings):
+        return lt.fuse_step(make_trainer("cpu", tmp_path, **settings))
+
+    trainer = fused(optim="adamw_8bit", optim_args="bf16_stochastic_round=True")
+    trainer.create_optimizer()
+    assert trainer.optimizer.rounding == "stochastic"
+    with pytest.raises(ValueError, match="optim is 'ademamix_8bit', which lanewise does not have"):
+        fused(optim="ademamix_8bit")
+
+
 def test_trainer_in_float16_overflows_and_recovers(torch_device, tmp_path):
     def train(prepare):
         on_gpu = torch_device != "cpu"  # only there does `fp16` give a scaler

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lanewise import _core
+from lanewise._state_layout import Coding
+from lanewise.torch import _bitsandbytes, _coded
 from lanewise.torch._sharding import local, placements
-from lanewise.torch._state import dtype_for, scalar_state
+from lanewise.torch._state import dtype_for, recode, scalar_state
 from lanewise.torch._support import in_memory_order
 
 if TYPE_CHECKING:
@@ -20,14 +22,21 @@ if TYPE_CHECKING:
 _KEEPS_ALL = _core.Precision(rounding="stochastic", master_weights=True)
 
 
-def _check_tensor(where: str, value: Any, param: torch.Tensor, dtype: torch.dtype | None) -> None:
-    """Without a `dtype`, any float will do."""
+def _check_tensor(
+    where: str,
+    value: Any,
+    param: torch.Tensor,
+    dtype: torch.dtype | None,
+    shape: tuple[int, ...] | None = None,
+) -> None:
+    """Without a `dtype`, any float will do. The shape is by default the parameter's."""
     if not isinstance(value, torch.Tensor):
         raise ValueError(f"{where} is a {type(value).__name__}, but must be a tensor")
-    if value.shape != param.shape:
+    if value.shape != (param.shape if shape is None else shape):
         raise ValueError(
             f"{where} has shape {tuple(value.shape)}, "
             f"but its parameter has shape {tuple(param.shape)}"
+            + ("" if shape in (None, param.shape) else f", which needs {shape}")
         )
     if value.is_meta and not param.is_meta:
         raise ValueError(f"{where} is on the meta device, so it has no values")
@@ -65,16 +74,67 @@ def _check_scalar(where: str, value: Any, is_count: bool) -> None:
         raise ValueError(f"{where} is {value}, but must be finite and not negative")
 
 
+def _check_codes(where: str, state: dict[str, Any], param: torch.Tensor, coding: Coding) -> None:
+    """Also refuses the bytes that no step writes, as a sign of damage."""
+    if param.dim() < 2 or param.is_complex():
+        raise ValueError(f"{where} has {coding.codes.name!r}, but such a parameter has no codes")
+    if coding.plain.name in state:
+        raise ValueError(f"{where} has both {coding.plain.name!r} and its codes")
+    for each in coding.codes, coding.scales:
+        if each.name not in state:
+            raise ValueError(f"{where} lacks {each.name!r}")
+        shape = tuple(each.shape_for(param.shape))
+        _check_tensor(f"{where}[{each.name!r}]", state[each.name], param, torch.uint8, shape)
+    codes, scales = local(state[coding.codes.name]), local(state[coding.scales.name])
+    if codes.numel() == 0 or codes.is_meta or scales.is_meta:
+        return
+    if scales.min() == 0:
+        raise ValueError(f"{where}[{coding.scales.name!r}] holds a byte of 0, which is no scale")
+    is_signed = not coding.plain.may_hold_squares
+    if is_signed and (codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F):
+        raise ValueError(f"{where}[{coding.codes.name!r}] holds a NaN, which is no code")
+
+
 class _Fitter:
     """Turns saved values into state that a step can write to."""
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
-        layout = optimizer._layout()
+        layout = self._layout = optimizer._layout()
         self._precision, self._others = layout.precision, optimizer.other_state_keys
         self._declared = {each.name: each for each in reversed(layout.lists)}
         self._addresses: set[int] = set()
 
+    def fitted_state(self, where: str, saved: Any, param: torch.Tensor) -> dict[str, Any]:
+        left = {key: value for key, value in saved.items() if value is not None}
+        state: dict[str, Any] = {}
+        for coding in self._layout.codings:
+            state |= self._take_coded(where, left, param, coding)
+        return {k: self.fitted(f"{where}[{k!r}]", k, x, param) for k, x in left.items()} | state
+
+    def _take_coded(
+        self, where: str, left: dict[str, Any], param: torch.Tensor, coding: Coding
+    ) -> dict[str, Any]:
+        """Takes a state out of `left`, if it has 8 bits there or is to have them here."""
+        plain, codes, scales = (each.name for each in coding)
+        is_coded = self._layout.is_coded(coding, param.dim())
+        if codes in left or scales in left:
+            _check_codes(where, left, param, coding)
+            state = {key: left.pop(key) for key in (codes, scales)}
+            if is_coded:
+                return {key: self._writable(x.to(param.device)) for key, x in state.items()}
+            recode(self._layout, coding, param, state)
+            return state
+        if plain not in left or not is_coded:
+            return {}
+        value = left.pop(plain)
+        if isinstance(value, _bitsandbytes.Quantized):
+            return _coded.encoded(coding, param, value.rows)
+        _check_tensor(f"{where}[{plain!r}]", value, param, None)
+        return _coded.encoded(coding, param, local(value).to_dense().__getitem__)
+
     def fitted(self, where: str, key: str, value: Any, param: torch.Tensor) -> Any:
+        if isinstance(value, _bitsandbytes.Quantized):
+            value = value.whole()
         declared = self._declared.get(key)
         # A master or a count that this optimizer does not keep has a dtype all the same.
         dtype = declared and (
@@ -92,6 +152,8 @@ class _Fitter:
             return self._writable(scalar_state(value, param, dtype))
         if declared.is_master and not declared.is_kept(self._precision):
             raise ValueError(f"{where} needs an optimizer with master_weights=True")
+        if dtype == torch.int16 and getattr(value, "dtype", None) == torch.int32:
+            value = _narrowed_remainder(where, value)
         if declared.is_the_rules and not declared.suits_rank(param.dim(), self._precision):
             raise ValueError(f"{where} is not for a parameter of shape {tuple(param.shape)}")
         if declared.is_factor:
@@ -117,12 +179,48 @@ class _Fitter:
         return tensor
 
 
+def _narrowed_remainder(where: str, value: torch.Tensor) -> torch.Tensor:
+    narrow = value.to(torch.int16)
+    if not value.is_meta and not torch.equal(local(narrow).int(), local(value)):
+        raise ValueError(f"{where} has values that are out of int16's range")
+    return narrow
+
+
+def for_collectives(states: dict[Any, dict[str, Any]]) -> dict[Any, dict[str, Any]]:
+    """With sharded master remainders as int32, since no collective can gather int16."""
+    key = "master_remainder"
+    return {
+        name: state | {key: state[key].int()} if placements(state.get(key)) else state
+        for name, state in states.items()
+    }
+
+
+def _from_bitsandbytes(
+    call: str, optimizer: FusedOptimizer, checkpoint: dict[str, Any]
+) -> dict[str, Any]:
+    """The checkpoint under our names, if it is of that library."""
+    layout, states, groups = optimizer._layout(), dict(checkpoint["state"]), []
+    names = [coding.plain.name for coding in layout.codings]
+    is_ours = any(each.name == "state1" for each in layout.lists)
+    if is_ours or not names or not any(map(_bitsandbytes.is_theirs, states.values())):
+        return checkpoint
+    for saved, group in zip(checkpoint["param_groups"], optimizer.param_groups, strict=True):
+        groups.append(_bitsandbytes.translated_group(saved, group, names[0]))
+        used = [key for key in layout.keys(groups[-1]) if key in names]
+        for name, param in zip(saved["params"], group["params"], strict=True):
+            if name in states:
+                where = f"{call}: state[{name!r}]"
+                states[name] = _bitsandbytes.translated_state(where, states[name], used, param)
+    return {**checkpoint, "state": states, "param_groups": groups}
+
+
 def _needed(optimizer: FusedOptimizer, where: str, group: Group) -> list[_core.StateList]:
     try:
         optimizer._hyperparameters(group)
-        lists = [each for each in optimizer._layout().used_by(group) if each.is_the_rules]
+        used = optimizer._layout().used_by(group)
     except KeyError as missing:
         raise ValueError(f"{where} lacks {missing}") from None
+    lists = [each for each in used if each.is_the_rules or each.is_coded]
     return [each for each in lists if each.name not in optimizer._optional_state]
 
 
@@ -138,20 +236,18 @@ def exact_state(optimizer: FusedOptimizer) -> Iterator[None]:
     labels: dict[torch.Tensor, str] = {}
 
     def take(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        others, fitter = dict(checkpoint["state"]), _Fitter(optimizer)
         # PyTorch refuses groups of other sizes itself.
         saved_groups, groups = checkpoint["param_groups"], optimizer.param_groups
         if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in groups]:
             return checkpoint
+        optimizer._check_state_bits()
+        checkpoint = _from_bitsandbytes(call, optimizer, checkpoint)
+        others, fitter = dict(checkpoint["state"]), _Fitter(optimizer)
         for saved_group, group in zip(saved_groups, groups, strict=True):
             for name, param in zip(saved_group["params"], group["params"], strict=True):
                 if name in others:
                     where = labels[param] = f"{call}: state[{name!r}]"
-                    loaded[param] = {
-                        key: fitter.fitted(f"{where}[{key!r}]", key, value, param)
-                        for key, value in others.pop(name).items()
-                        if value is not None
-                    }
+                    loaded[param] = fitter.fitted_state(where, others.pop(name), param)
         return {**checkpoint, "state": others}
 
     def put_back(_: torch.optim.Optimizer) -> None:
@@ -164,6 +260,7 @@ def exact_state(optimizer: FusedOptimizer) -> Iterator[None]:
                     keys = [each.name for each in lists if each.suits_rank(param.dim(), precision)]
                     if missing := [key for key in keys if key not in loaded[param]]:
                         raise ValueError(f"{labels[param]} lacks {missing[0]!r}")
+            optimizer._check_state_bits()
         except Exception:
             vars(optimizer).update(before)
             raise

@@ -26,6 +26,8 @@ def step_with_pytorch(optimizer: FusedOptimizer, step: Any, reason: str) -> None
             f"{name}: {reason}, and PyTorch's own code has no state_dtype, master_weights or "
             "stochastic rounding"
         )
+    if optimizer.state_bits:
+        raise RuntimeError(f"{name}: {reason}, and PyTorch's own code has no state_bits")
     warn_of_fallback(name, reason)
     optimizer.had_gradients = True
     params, scale, max_norm = optimizer._parameters(), optimizer._scale, optimizer.max_grad_norm

@@ -19,6 +19,7 @@ _SHAPES = {
     "column_state": _core.Per.columns,
     "vector_state": _core.Per.vector_elements,
 }
+_KINDS = "average", "average_of_squares", "other"
 
 
 def _tuple_lengths(kernel: Kernel) -> dict[str, int]:
@@ -104,6 +105,9 @@ class KernelOptimizer(FusedOptimizer):
     vector_state: ClassVar[tuple[str, ...]] = ()
     #: For state that does not start at zero: a number, or the name of a hyperparameter.
     initial_state: ClassVar[Mapping[str, float | str]] = {}
+    #: What a state holds, for `state_bits`: an "average" of gradients or updates, an
+    #: "average_of_squares", or "other".
+    state_kinds: ClassVar[Mapping[str, str]] = {}
 
     _defaults: ClassVar[dict[str, Any]]
     _tuples: ClassVar[dict[str, int]]
@@ -134,11 +138,12 @@ class KernelOptimizer(FusedOptimizer):
                 raise TypeError(
                     f"{name}: initial_state has {key}={value!r}, which the kernel lacks"
                 )
-        shapes = cls._shapes_of_state()
+        shapes, kinds = cls._shapes_of_state(), cls._kinds_of_state()
         for key in sorted(state_names):
             first = cls.initial_state.get(key, 0)
             first = first if isinstance(first, str) else float(first)
-            made.declare(key, first, shapes.get(key, _core.Per.elements))
+            kind = kinds.get(key, _core.StateKind.unknown)
+            made.declare(key, first, shapes.get(key, _core.Per.elements), kind)
         cls._tuples = _tuple_lengths(kernel)
         parameters = inspect.signature(kernel).parameters
         cls._defaults = {key: parameters[key].default for key in others}
@@ -156,6 +161,17 @@ class KernelOptimizer(FusedOptimizer):
                     raise TypeError(f"{cls.__name__}: {attribute} has {key!r}, which {fault}")
                 shapes[key] = per
         return shapes
+
+    @classmethod
+    def _kinds_of_state(cls) -> dict[str, _core.StateKind]:
+        for key, kind in cls.state_kinds.items():
+            if key not in cls.kernel._tensors[2:]:
+                raise TypeError(f"{cls.__name__}: state_kinds has {key!r}, which the kernel lacks")
+            if kind not in _KINDS:
+                raise TypeError(
+                    f"{cls.__name__}: state_kinds[{key!r}] is {kind!r}, but must be one of {_KINDS}"
+                )
+        return {key: _core.StateKind[kind] for key, kind in cls.state_kinds.items()}
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         """Hyperparameters go by name, or in the kernel's order."""

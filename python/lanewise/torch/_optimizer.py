@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from lanewise import _core
 from lanewise._interop import is_sharded
 from lanewise._state_layout import StateLayout
-from lanewise.torch import _checkpoint, _fork, _signature, _state, _wrappers
+from lanewise.torch import _checkpoint, _coded, _fork, _signature, _state, _wrappers
 from lanewise.torch._clip import norm_of
 from lanewise.torch._fallback import step_with_pytorch
 from lanewise.torch._sharding import Shards, local, placed_like
@@ -61,6 +61,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         "rounding",
         "seed",
         "master_weights",
+        "state_bits",
         "other_state_keys",
     )
 
@@ -69,6 +70,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     rounding = "nearest_even"
     seed = 0
     master_weights = False
+    state_bits: int | None = None
     #: State that other code keeps in this optimizer, which a checkpoint may therefore hold.
     other_state_keys: Sequence[str] = ()
 
@@ -103,6 +105,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         rounding: str | None = None,
         seed: int = 0,
         master_weights: bool = False,
+        state_bits: int | None = None,
         **kwargs: Any,
     ) -> None:
         name = type(self).__name__
@@ -114,10 +117,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         if not hasattr(seed, "__index__"):
             raise TypeError(f"{name}: seed is {seed!r}, but must be an integer")
+        if state_bits is not None and not (isinstance(state_bits, int) and 0 < state_bits <= 64):
+            raise ValueError(f"{name}: state_bits is {state_bits!r}, but must be 8 or None")
         self.max_grad_norm = max_grad_norm
         self.state_dtype = _state.parse_state_dtype(name, state_dtype)
         self.rounding, self.seed = rounding or "nearest_even", operator.index(seed)
-        self.master_weights = bool(master_weights)
+        self.master_weights, self.state_bits = bool(master_weights), state_bits
 
         fused, own = kwargs.get("fused"), inspect.signature(super().__init__).parameters
         for flag in _FLAGS.keys() - own.keys():
@@ -125,6 +130,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init__(params, *args, **kwargs)
         if fused:
             self._step_supports_amp_scaling = True
+        self._check_state_bits()
         squares = [each.name for each in self._layout().lists if each.may_hold_squares]
         if squares and self.state_dtype == torch.float16:
             warnings.warn(
@@ -176,9 +182,11 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _layout(self) -> StateLayout:
         """For the options as they are now."""
-        options = self.state_dtype, self.rounding, self.seed, self.master_weights
+        options = self.state_dtype, self.rounding, self.seed, self.master_weights, self.state_bits
         layout = self._last_layout
         if layout is None or layout.options != options:
+            if layout is not None and layout.options[-1] != self.state_bits:
+                self._plain_stepper = None  # the state has to change its form
             layout = self._last_layout = StateLayout(self._rule, options)
         return layout
 
@@ -251,10 +259,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As PyTorch's."""
         if self.master_weights:
-            self._drop_stale_masters()
+            _state.drop_stale_masters(self._layout(), self._parameters(), self.state)
         saved = super().state_dict()
         if self._unstepped:
             saved["state"] = _state.without(saved["state"], self._unstepped)
+        if self.master_weights:
+            saved["state"] = _checkpoint.for_collectives(saved["state"])
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -270,16 +280,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _parameters(self) -> list[torch.Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _drop_stale_masters(self) -> None:
-        """Those from before a change of a parameter's dtype, which no checkpoint may hold."""
-        layout = self._layout()
-        for master in (each for each in layout.lists if each.is_master):
-            for param in self._parameters():
-                state = self.state.get(param, {})
-                if master.name in state and not _state.dtype_for(
-                    master, param.dtype, layout.precision
-                ):
-                    del state[master.name]
+    def _check_state_bits(self) -> None:
+        if self.state_bits is not None:
+            layout = self._layout()
+            layout.check_state_bits(self.param_groups)
+            for place, param in enumerate(self._parameters()):
+                where = f"{type(self).__name__}: params[{place}]"
+                _coded.check_parameter(where, param, layout.codings[0])
 
     def _place_outcome(self, params: list[torch.Tensor]) -> Outcome:
         device = params[0].device if params else torch.device("cpu")
@@ -328,15 +335,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _step_plain(self) -> bool:
         """The steady step: plain real tensors on one device, whose state exists."""
+        layout = self._layout()
         stepper, groups = self._plain_stepper, self.param_groups
         if stepper is None or any(group.get("differentiable") for group in groups):
             return False
-        layout = self._layout()
-        tensors = _core.Walk(
-            [(group["params"], layout.keys(group)) for group in groups],
-            self.state,
-            layout.stand_ins,
-        )
+        lists = [(group["params"], layout.keys(group)) for group in groups]
+        tensors = _core.Walk(lists, self.state, layout.stand_ins)
         outcome = self._outcome or ()
         inputs: tuple[Any, ...] = self.max_grad_norm, self._scale, self.found_inf, *outcome
         more = self._run_options()
@@ -370,6 +374,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return
 
         self._refuse_repeats(grads)
+        self._check_state_bits()
         parts = _split_by_device(grads)
         with self._making_state(grads):
             if len(parts) > 1:
@@ -378,6 +383,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._step_on_one(grads, outcome)
         self.had_gradients = True
         is_plain = not any(param.is_complex() or is_sharded(param) for param in params)
+        is_plain &= self.state_bits is None or not any(map(_coded.is_out_of_order, params))
         if is_plain and len(parts) == 1 and not self._unstepped:
             self._plain_stepper = self._stepper_on(params[0].device)
         torch.autograd.graph.increment_version(list(filter(is_sharded, params)))
@@ -410,25 +416,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _make_state(
         self, group: Group, params: list[torch.Tensor], made: list[_state.Made]
     ) -> None:
-        layout = self._layout()
-        # In PyTorch's order, the scalars first.
-        for declared in sorted(layout.used_by(group), key=lambda each: not each.is_scalar):
-            key, first, is_scalar = declared.name, declared.first, declared.is_scalar
-            for param in params:
-                if not declared.suits_rank(param.dim(), layout.precision):
-                    continue
-                found = (state := self.state[param]).get(key)  # PyTorch's SGD has None for none
-                if found is not None and not is_scalar:
-                    continue
-                if (dtype := _state.dtype_for(declared, param.dtype, layout.precision)) is None:
-                    continue
-                if found is not None:
-                    state[key] = _state.scalar_state(found, param, dtype)
-                    continue
-                if isinstance(first, str):
-                    first = float((self.defaults | group)[first])
-                state[key] = _state.new_state(declared, first, param, dtype)
-                made.append((param, state, key))
+        _state.make(self._layout(), self.defaults | group, params, self.state, made)
 
     def _refuse_repeats(self, grads: Gradients) -> None:
         first: dict[torch.Tensor, int] = {}
@@ -493,7 +481,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                     row = [param, grad, *map(self.state.get(param, {}).get, keys)]
                 rows.append([as_real(local(x)) if isinstance(x, torch.Tensor) else x for x in row])
         sizes = [len(group["params"]) for group in self.param_groups]
-        return functools.partial(
+        copy_back = _coded.put_in_order(rows if self.state_bits else [])
+        run = functools.partial(
             self._stepper_on(device).run,
             _core.Lists(list(zip(*rows, strict=True)), sizes),
             self._hyperparameters_by_group(),
@@ -501,6 +490,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             shards=self._shards_on(device),
             **self._run_options(device),
         )
+
+        def step(*args: Any, **kwargs: Any) -> None:
+            run(*args, **kwargs)
+            copy_back()
+
+        return step
 
     def _stepper_on(self, device: torch.device) -> _core.Stepper:
         self._steppers = self._steppers or {}

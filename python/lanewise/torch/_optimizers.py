@@ -66,7 +66,7 @@ class SGD(_BuiltIn, torch.optim.SGD, rule="sgd"):
         """PyTorch has no flag: there, a buffer that exists has started."""
         has_flag = "momentum_started" in self._layout().keys(group)
         for state in filter(None, map(self.state.get, params)):
-            if state.get("momentum_buffer") is None:
+            if state.get("momentum_buffer") is None and "momentum_buffer_codes" not in state:
                 state.pop("momentum_started", None)
             elif has_flag:
                 state.setdefault("momentum_started", 1.0)
@@ -79,7 +79,8 @@ class SGD(_BuiltIn, torch.optim.SGD, rule="sgd"):
             if "momentum_started" in state:
                 state = saved["state"][name] = dict(state)
                 if not state.pop("momentum_started"):
-                    state.pop("momentum_buffer", None)
+                    for suffix in "", "_codes", "_scales":
+                        state.pop(f"momentum_buffer{suffix}", None)
         return saved
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from lanewise import _core
 from lanewise._interop import dtype_name
+from lanewise._state_layout import Coding, StateLayout
+from lanewise.torch import _coded
 from lanewise.torch._sharding import local
 from lanewise.torch._support import as_real
 
@@ -67,6 +69,67 @@ def new_state(
     if first != 0:
         as_real(local(state)).fill_(first)
     return state
+
+
+def recode(layout: StateLayout, coding: Coding, param: torch.Tensor, state: dict[str, Any]) -> None:
+    """Gives a state that exists the form that the options ask for."""
+    plain, codes, scales = (each.name for each in coding)
+    if layout.is_coded(coding, param.dim()):
+        if state.get(plain) is not None:
+            state |= _coded.encoded(coding, param, local(state[plain]).__getitem__)
+        state.pop(plain, None)
+    elif codes in state:
+        dtype = dtype_for(coding.plain, param.dtype, layout.precision)
+        state[plain] = _coded.decoded(coding, state, param, dtype or param.dtype)
+        del state[codes], state[scales]
+
+
+def make(
+    layout: StateLayout,
+    group: Mapping[str, Any],
+    params: list[torch.Tensor],
+    states: Mapping[torch.Tensor, dict[str, Any]],
+    made: list[Made],
+) -> None:
+    """Makes the state that these parameters lack, and adds it to `made`."""
+    codings = {coding.plain.name: coding for coding in layout.codings}
+    # In PyTorch's order, the scalars first.
+    for declared in sorted(layout.used_by(group), key=lambda each: not each.is_scalar):
+        key, is_scalar, coding = declared.name, declared.is_scalar, codings.get(declared.name)
+        for param in () if declared.is_coded else params:
+            state = states[param]
+            if coding is not None:
+                recode(layout, coding, param, state)
+            elif not declared.suits_rank(param.dim(), layout.precision):
+                continue
+            found = state.get(key)  # PyTorch's SGD has None for none
+            if (found is not None and not is_scalar) or (coding and coding.codes.name in state):
+                continue
+            if (dtype := dtype_for(declared, param.dtype, layout.precision)) is None:
+                continue
+            if found is not None:
+                state[key] = scalar_state(found, param, dtype)
+                continue
+            first = float(
+                group[declared.first] if isinstance(declared.first, str) else declared.first
+            )
+            if coding is not None and layout.is_coded(coding, param.dim()):
+                new = _coded.encoded(coding, param, _coded.constant_rows(first, param))
+            else:
+                new = {key: new_state(declared, first, param, dtype)}
+            state |= new
+            made.extend((param, state, each) for each in new)
+
+
+def drop_stale_masters(
+    layout: StateLayout, params: list[torch.Tensor], states: Mapping[torch.Tensor, dict[str, Any]]
+) -> None:
+    """Those from before a change of a parameter's dtype, which no checkpoint may hold."""
+    for master in (each for each in layout.lists if each.is_master):
+        for param in params:
+            state = states.get(param, {})
+            if master.name in state and not dtype_for(master, param.dtype, layout.precision):
+                del state[master.name]
 
 
 def unmake(states: dict[torch.Tensor, dict[str, Any]], made: Iterable[Made]) -> None:

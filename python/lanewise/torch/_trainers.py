@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import re
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -13,6 +15,18 @@ from lanewise import _versions
 from lanewise.torch._optimizer import FusedOptimizer
 
 Target = TypeVar("Target")
+
+#: Trainer's choices with 8-bit state, which need other libraries: our class, and a choice of
+#: PyTorch's that takes the same arguments.
+_EIGHT_BITS = {
+    "adamw_8bit": ("AdamW", "adamw_torch"),
+    "adamw_bnb_8bit": ("AdamW", "adamw_torch"),
+    "paged_adamw_8bit": ("AdamW", "adamw_torch"),
+    "adamw_torch_8bit": ("AdamW", "adamw_torch"),
+    "lion_8bit": ("Lion", "adamw_torch"),
+    "paged_lion_8bit": ("Lion", "adamw_torch"),
+    "rmsprop_bnb_8bit": ("RMSprop", "rmsprop"),
+}
 
 
 def fuse_step(target: Target, **options: Any) -> Target:
@@ -83,17 +97,37 @@ def _check_own_optimizer(trainer: Any) -> bool:
     return True
 
 
+def _refuse(args: Any) -> NoReturn:
+    optim = getattr(args.optim, "value", args.optim)
+    raise ValueError(f"fuse_step: optim is {optim!r}, which lanewise does not have")
+
+
+def _with_eight_bits(args: Any, default: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
+    if args.optim not in _EIGHT_BITS:
+        _refuse(args)
+    like = copy.copy(args)
+    name, like.optim = _EIGHT_BITS[args.optim]
+    keywords = default(like)[1] | {"state_bits": 8}
+    if name == "Lion":
+        del keywords["eps"]
+    # torchao's option, with the words that Trainer takes for true.
+    if re.search(r"(?i)bf16_stochastic_round *= *(y|t|on|1)", args.optim_args or ""):
+        keywords["rounding"] = "stochastic"
+    return getattr(sys.modules["lanewise.torch"], name), keywords
+
+
 def _replace_default_optimizer(trainer: Any, options: dict[str, Any]) -> None:
     vars(trainer).pop("get_optimizer_cls_and_kwargs", None)  # that of an earlier call
     default = trainer.get_optimizer_cls_and_kwargs
 
-    def choose(*args: Any, **kwargs: Any) -> tuple[type, dict[str, Any]]:
-        theirs, keywords = default(*args, **kwargs)
+    def choose(args: Any, *others: Any, **kwargs: Any) -> tuple[type, dict[str, Any]]:
+        if "8bit" in args.optim:
+            ours, keywords = _with_eight_bits(args, lambda like: default(like, *others, **kwargs))
+            return ours, keywords | options
+        theirs, keywords = default(args, *others, **kwargs)
         ours = getattr(sys.modules["lanewise.torch"], theirs.__name__, None)
         if ours is None or theirs is not getattr(torch.optim, theirs.__name__, None):
-            raise ValueError(
-                f"fuse_step: optim is {trainer.args.optim.value!r}, which lanewise does not have"
-            )
+            _refuse(args)
         return ours, keywords | options
 
     choose(trainer.args, trainer.model)  # refuses now, and not when training starts
