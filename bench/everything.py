@@ -17,7 +17,7 @@ ON_ANY_DEVICE = [
     "optimizers.py",
     "long_lists.py",
 ]
-ON_A_GPU = ["finetune.py", "low_precision.py", "matrix_optimizers.py"]
+ON_A_GPU = ["finetune.py", "low_precision.py", "matrix_optimizers.py", "state_bits.py"]
 PLOTTED_JOBS = [
     "gelu bfloat16",
     "cast bfloat16 to float32",

@@ -32,12 +32,19 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, width: int, layers: int, context: int, norm: Norm = nn.LayerNorm) -> None:
+    def __init__(
+        self,
+        width: int,
+        layers: int,
+        context: int,
+        norm: Norm = nn.LayerNorm,
+        vocabulary: int = VOCABULARY,
+    ) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(VOCABULARY, width)
+        self.embedding = nn.Embedding(vocabulary, width)
         self.positions = nn.Parameter(torch.empty(context, width))
         self.blocks = nn.Sequential(*(Block(width, norm) for _ in range(layers)))
-        self.head = nn.Sequential(norm(width), nn.Linear(width, VOCABULARY))
+        self.head = nn.Sequential(norm(width), nn.Linear(width, vocabulary))
         nn.init.normal_(self.embedding.weight, std=0.1)
         nn.init.normal_(self.positions, std=0.1)
 
