@@ -61,7 +61,9 @@ Value join(Value target, std::span<const Value> summaries, Value ignore_index, V
   Value gap = peak - sum(summaries[2], kRow);
   if (ops::is_given(smoothing)) {
     const Value mean_gap = sum(summaries[3] + detach(summaries[4]) * (peak - peaks), kRow);
-    gap = gap * (1 - smoothing) + mean_gap * smoothing;
+    // A zero in a list or a tensor comes this far, and a masked logit makes that mean infinite.
+    const Value is_dropped = (smoothing == 0) & !isfinite(mean_gap);
+    gap = gap * (1 - smoothing) + where(is_dropped, 0, mean_gap) * smoothing;
   }
   const Value counts = amax(cast(target, DType::Int64, {}, true) != ignore_index, kRow);
   const Value loss = where(counts, log(sum(summaries[1] * exp(peaks - peak), kRow)) + gap, 0);

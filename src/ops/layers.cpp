@@ -5,6 +5,7 @@
 #include "lanewise/activations.h"
 #include "ops/reals.h"
 #include "ops/registry.h"
+#include "trace/trace.h"
 
 namespace lanewise {
 namespace {
@@ -79,6 +80,8 @@ Value geglu(Value gate, Value up, std::string_view approximate) {
 }
 
 Value rope(Value x, Value cos, Value sin, bool interleaved) {
+  if (cos.present() && cos.strength() != Value::Strength::Tensor)
+    fail<ValueError>("cos has no dimensions, but needs a last axis");
   const std::vector<Value> parts = split(real(x), {cos, -1});
   const std::vector<Value> pair = split(parts[0], 2, interleaved);
   const Value across = concat({-pair[1], pair[0]}, interleaved);

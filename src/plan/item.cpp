@@ -106,12 +106,20 @@ void Item::read(const Arguments& arguments, size_t at, const Recording& recordin
 void Item::check_fits(const Arguments& arguments) const {
   const auto view_in = [&](int slot) { return arguments.entry(slot, position).view; };
   const std::span<const Fit> fits = arguments.fits();
+  if (view_in(0).rank == 0) {
+    arguments.fail<ValueError>(arguments.label(0, position),
+                               " has no dimensions, but needs a last axis");
+  }
   for (int slot = 1; view_in(0).rank > 0 && slot < arguments.inputs(); ++slot) {
     const View view = view_in(slot);
     if (!view.present()) continue;
     const bool is_unlike_table = fits[slot] == Fit::Table && fits[slot - 1] == Fit::Table &&
                                  width_of(view) != width_of(view_in(slot - 1));
-    if (!is_unlike_table && has_fit(view, fits[slot], view_in(0))) continue;
+    if (!is_unlike_table && has_fit(view, fits[slot], view_in(0))) {
+      if (fits[slot] != Fit::Table || width_of(view) % 2 == 0) continue;
+      arguments.fail<ValueError>(arguments.label(slot, position), " is ", width_of(view),
+                                 " wide, but its elements must form pairs");
+    }
     const int other = is_unlike_table ? slot - 1 : 0;
     // The caller gave such a tensor without its last axis.
     const bool is_per_row = fits[slot] == Fit::PerRow;

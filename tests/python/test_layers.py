@@ -202,6 +202,15 @@ def test_special_values_of_the_loss(torch_device, smoothing, padding, wanted):
     assert_close(found, expected, equal_nan=True)
 
 
+@pytest.mark.parametrize("kind", ["list", "tensor"])
+def test_no_smoothing_in_any_form_leaves_masked_logits_out(torch_device, kind):
+    x = torch.tensor([[0.5, -INF, 2.0]], device=torch_device, requires_grad=True)
+    target = torch.tensor([0], device=torch_device)
+    zero = [0.0] if kind == "list" else torch.zeros((), device=torch_device)
+    found = lw.cross_entropy([x], [target], label_smoothing=zero)
+    assert_close(*([y, *torch.autograd.grad(y, x)] for y in (found, F.cross_entropy(x, target))))
+
+
 def test_a_target_out_of_range_is_nan(device):
     x = put(np.zeros((5, 3), np.float32), device)
     target = put(np.array([3, -1, 2**40, 2, -100]), device)
@@ -313,7 +322,10 @@ def classes(*shape):
         (lambda: lw.rope(ones(2, 4), ones(6), ones(6)), r"rope: cos has shape \(6,\), but x has"),
         (lambda: lw.rope(ones(2, 4), ones(4), ones(1)), r"rope: sin has shape \(1,\), but cos has"),
         (lambda: lw.rope(ones(2, 4), ones(3, 4), ones(3, 4)), r"rope: cos has shape \(3, 4\)"),
-        (lambda: lw.rope(ones(2, 4), ones(3), ones(3)), "rope: .* 3 wide"),
+        (lambda: lw.rope(ones(2, 4), ones(3), ones(3)), "rope: cos is 3 wide"),
+        (lambda: lw.rope(ones(2, 4), ones(), ones()), "rope: cos has no dimensions"),
+        (lambda: lw.rms_norm(ones(), ones(4)), "rms_norm: x has no dimensions"),
+        (lambda: lw.cross_entropy(ones(), classes()), "entropy: logits has no dimensions"),
         (lambda: lw.cross_entropy(ones(3, 4), classes(1)), r"target has shape \(1,\), but logits"),
         (lambda: lw.cross_entropy(ones(3, 4), classes(3, 1)), r"target has shape \(3, 1\), but"),
         (lambda: lw.cross_entropy(ones(3, 4), ones(3)), "cross_entropy: target has dtype float32"),
@@ -363,3 +375,9 @@ def test_the_modules_are_pytorchs(torch_device, name, arguments, dtype, autocast
         )
     for a, b in zip(found, expected, strict=True):
         assert_close(a, b, rtol=0, atol=4 * torch.finfo(dtype).eps * b.abs().max().item())
+
+
+@pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
+def test_a_modules_result_can_be_viewed_as_pytorchs_can(torch_device, name):
+    x = leaf((4, 6, 5), torch_device, torch.float32).transpose(1, 2)
+    assert_close(*(getattr(m, name)(6).to(torch_device)(x).view(-1, 6) for m in (lt, torch.nn)))

@@ -26,10 +26,11 @@ def _over_last_axes(
     if x.dtype.itemsize < 4 and torch.is_autocast_enabled(x.device.type):
         # Whether autocast widens a norm depends on the device and on the release.
         x = x.to(original(x.new_empty((0, *shape))).dtype)
+    # PyTorch's result is contiguous whatever the argument is, and callers take views of it.
     if len(shape) == 1:
-        return norm(x, *parameters)
+        return norm(x, *parameters).contiguous()
     y = norm(x.flatten(-len(shape)), *(p if p is None else p.flatten() for p in parameters))
-    return y.unflatten(-1, shape)
+    return y.contiguous().unflatten(-1, shape)
 
 
 class RMSNorm(torch.nn.RMSNorm):
