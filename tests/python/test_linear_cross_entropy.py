@@ -113,6 +113,15 @@ def test_autocast_narrows_the_product(torch_device):
         assert (a - b).norm() <= 2**-7 * b.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_autocast_around_the_backward_pass_alone_changes_nothing(torch_device, dtype):
+    tensors, target = inputs(torch_device, dtype)
+    loss = ours(*tensors, target, reduction="none", chunk=5).sum()
+    expected = torch.autograd.grad(loss, tensors, retain_graph=True)
+    with torch.autocast(torch.device(torch_device).type, torch.bfloat16):
+        assert_close(torch.autograd.grad(loss, tensors), expected, rtol=0, atol=0)
+
+
 def test_no_rows_and_no_targets(torch_device):
     tensors, target = inputs(torch_device, torch.float32)
     loss, *gradients = with_gradients(ours, tensors, torch.full_like(target, -100))
@@ -144,6 +153,11 @@ def test_it_compiles_whole():
         ({"chunk": 0}, "chunk is 0"),
         ({"reduction": "batchmean"}, "reduction is 'batchmean'"),
         ({"label_smoothing": -1}, "label_smoothing is -1"),
+        ({"softcap": torch.ones((), requires_grad=True)}, "softcap requires grad"),
+        ({"label_smoothing": torch.ones((), requires_grad=True)}, "label_smoothing requires grad"),
+        ({"ignore_index": None}, "ignore_index is None"),
+        ({"weight": torch.ones(1100, 8).to_sparse()}, "weight has layout torch.sparse_coo"),
+        ({"hidden": torch.ones(3, 11, 8).to(torch.float8_e5m2)}, "hidden has dtype torch.float8"),
     ],
 )
 def test_bad_input_is_named(change, message):

@@ -130,16 +130,19 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(context: Any, incoming: torch.Tensor) -> tuple[Any, ...]:
         share, *saved = context.saved_tensors
         inputs, gradients, wanted = saved[:4], saved[4:], context.needs_input_grad[2:5]
-        if torch.is_grad_enabled():
-            gradients = _differentiable(context.options, inputs, incoming * share, wanted)
-        elif context.is_early:
+        if context.is_early and not torch.is_grad_enabled():
             gradients = [
                 None if g is None else _scaled(g, by=incoming, out=torch.empty_like(x))
                 for x, g in zip(inputs, gradients, strict=False)
             ]
-        else:
-            of_rows = (incoming * share).expand(inputs[3].shape)
-            gradients = _by_chunks(context.options, inputs, of_rows, wanted)[1]
+            return None, None, *gradients, None
+        # The logits must come out as they did, under whatever autocast the backward pass runs.
+        with torch.autocast(incoming.device.type, enabled=False):
+            if torch.is_grad_enabled():
+                gradients = _differentiable(context.options, inputs, incoming * share, wanted)
+            else:
+                of_rows = (incoming * share).expand(inputs[3].shape)
+                gradients = _by_chunks(context.options, inputs, of_rows, wanted)[1]
         return None, None, *gradients, None
 
 
@@ -166,6 +169,8 @@ def _check(options: _Options, **tensors: Any) -> None:
             continue
         if not isinstance(x, torch.Tensor) or _interop.is_sharded(x):
             raise TypeError(f"{name}: {label} is a {type(x).__name__}, but must be a plain tensor")
+        if x.layout is not torch.strided:
+            raise TypeError(f"{name}: {label} has layout {x.layout}, but must be dense")
         if x.device != tensors["hidden"].device:
             raise ValueError(
                 f"{name}: {label} is on {x.device}, but hidden is on {tensors['hidden'].device}"
@@ -185,6 +190,14 @@ def _check(options: _Options, **tensors: Any) -> None:
         raise ValueError(
             f"{name}: reduction is {options.reduction!r}, but must be 'mean' or 'sum' or 'none'"
         )
+    if options.ignore_index is None:
+        raise TypeError(f"{name}: ignore_index is None, but must be an integer")
+    for label in "label_smoothing", "softcap":
+        if getattr(getattr(options, label), "requires_grad", False) and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name}: {label} requires grad, but gets none here; detach it, or use "
+                "lanewise.cross_entropy"
+            )
     if options.chunk is not None and (not isinstance(options.chunk, int) or options.chunk < 1):
         raise ValueError(f"{name}: chunk is {options.chunk!r}, but must be a positive integer")
 
@@ -199,10 +212,10 @@ def _as_products_take(**tensors: Any) -> list[Any]:
                 tensors[label] = x.to(narrow)
     dtype = tensors["hidden"].dtype
     for label, x in tensors.items():
-        if x is not None and (x.dtype != dtype or not x.is_floating_point()):
+        if x is not None and (x.dtype != dtype or not x.is_floating_point() or dtype.itemsize < 2):
             raise TypeError(
                 f"linear_cross_entropy: {label} has dtype {x.dtype}, but hidden, weight and bias "
-                "must have one float dtype"
+                "must have one float dtype, of 16 bits or more"
             )
     return list(tensors.values())
 
