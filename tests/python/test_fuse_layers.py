@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import pickle
+import types
 
 import pytest
 import torch
@@ -250,6 +251,95 @@ def test_changed_attributes_are_followed():
     assert_same(ours, theirs, x, is_fused=True)
     ours.eps = theirs.eps = torch.full([WIDTH], 2.0)
     assert_same(ours, theirs, x, is_fused=False)
+
+
+class Settable(nn.Module):
+    eps = 0.25
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", None)
+        self.table, self.list, self.options = {"eps": 0}, [], types.SimpleNamespace(eps=0)
+
+    def forward(self, x):
+        y = unit(x, self.eps + self.table["eps"] + sum(self.list) + self.options.eps)
+        return y if self.mask is None else y * self.mask
+
+
+@pytest.mark.parametrize(
+    ("change", "is_fused"),
+    [
+        (lambda m: setattr(m, "mask", random(WIDTH, 7)), False),
+        (lambda m: m.table.update(eps=3), True),
+        (lambda m: m.list.append(3), True),
+        (lambda m: setattr(m.options, "eps", 3), True),
+        (lambda m: setattr(type(m), "eps", 3), True),
+        (lambda m: setattr(type(m), "forward", lambda _, x: x.sin()), False),
+        (lambda m: setattr(m, "__class__", nn.Tanh), False),
+    ],
+)
+def test_a_change_within_an_attribute_or_the_class_is_followed(change, is_fused):
+    ours, theirs, x = fused_pair(type("Own", (Settable,), {}))
+    assert_same(ours, theirs, x, is_fused=True)
+    change(ours), change(theirs)
+    assert_same(ours, theirs, x, is_fused)
+
+
+def test_a_layer_that_leaves_its_result_in_an_object_still_does():
+    def formula(m, x):
+        m.store.last = unit(x)
+        return m.store.last
+
+    module = Formula(formula)
+    module.store = types.SimpleNamespace()
+    assert not lt.fuse(module).fused
+    assert module(random((5, WIDTH), 3)) is module.store.last
+
+
+def test_a_hook_on_a_gradient_stays():
+    def formula(m, x):
+        y = unit(x)
+        y.register_hook(lambda g: g.clamp(-100, 100))
+        return y
+
+    assert not lt.fuse(Formula(formula)).fused
+
+
+def test_an_mlp_that_turns_autocast_off_keeps_its_precision():
+    def formula(m, x):
+        with torch.autocast("cpu", enabled=False):
+            return m.down(m.act(m.gate(x)) * m.up(x))
+
+    ours, theirs, x = fused_pair(lambda: MLP(formula))
+    with torch.autocast("cpu"):
+        assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("name", ["Llama's", "nn.LayerNorm", "tanh gelu", "swiglu"])
+def test_a_result_has_the_unfused_strides(name, torch_device):
+    ours, theirs, x = fused_pair(KNOWN[name][1], torch_device)
+    for given in x, x.mT.contiguous().mT, x[:, ::2]:
+        assert_same(ours, theirs, given, is_fused=True)
+        assert ours(given).stride() == theirs(given).stride()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(WIDTH)
+
+    def forward(self, x):
+        x = x + x.sin()
+        residual = x
+        x = self.norm(x)
+        return x * GAIN + residual  # noqa: F821
+
+
+def test_a_global_may_be_defined_after_fusing(monkeypatch):
+    ours, theirs, x = fused_pair(Block)
+    assert "residual" in lt.fuse(ours).fused
+    monkeypatch.setitem(globals(), "GAIN", 2)
+    assert_close(outcome(ours, x), outcome(theirs, x))
 
 
 @pytest.mark.parametrize("child", ["act", "gate", "down"])

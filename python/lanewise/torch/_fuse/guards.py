@@ -47,11 +47,11 @@ def giving(dtype: torch.dtype, layer: Callable[..., Any], x: torch.Tensor) -> Ca
 
 
 class Watch:
-    """Tells in one comparison whether any of some dictionaries has changed."""
+    """Tells in one comparison whether any of some dictionaries, lists or sets has changed."""
 
-    def __init__(self, tables: list[dict[Any, Any]]) -> None:
+    def __init__(self, tables: list[Any]) -> None:
         self._tables = tables
-        self._copies = [dict(table) for table in tables]
+        self._copies = [table.copy() for table in tables]
 
     def is_unchanged(self) -> bool:
         try:

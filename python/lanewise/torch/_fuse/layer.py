@@ -1,7 +1,7 @@
 """A fused module that takes one tensor: a norm, an activation or a gated MLP.
 
-What a forward does may depend on dtypes, the device, autocast, the training mode and the module's
-attributes. So the first call with each combination of these records it again, on stand-ins.
+What a forward does may depend on dtypes, the device, contiguity, autocast, the training mode and
+the module's attributes. So the first call with each combination records it again, on stand-ins.
 """
 
 from __future__ import annotations
@@ -36,12 +36,10 @@ def _match(trial: Trial) -> tuple[str, Run]:
     return found
 
 
-def _settings(module: nn.Module) -> list[dict[Any, Any]]:
+def _settings(module: nn.Module) -> list[Any]:
     """What a recording of the module may have depended on."""
-    tables = [vars(module), module._modules]
-    for value in vars(module).values():
-        if type(value).__name__.endswith("Config") and hasattr(value, "__dict__"):
-            tables.append(vars(value))
+    tables = [vars(module), module._modules, module._buffers, *stand_ins.holders(module)]
+    tables += [vars(each) for each in type(module).__mro__ if each not in nn.Module.__mro__]
     for child in module.children():
         if not is_opaque(child):
             tables += [*_settings(child), *stand_ins.hook_tables(child)]
@@ -67,9 +65,10 @@ class Layer(Patch):
         shape, device = x.shape, x.device
         if not shape or 0 in shape:
             return _unfused
-        key = x.dtype, device, len(shape), shape[-1], module.training, autocast_dtype(device)
+        key: Any = x.dtype, device, len(shape), shape[-1], x.is_contiguous()
+        key += type(module), module.training, autocast_dtype(device)
         for each in module._parameters.values():
-            key += (None,) if each is None else (type(each), each.dtype, each.shape)  # type: ignore[assignment]
+            key += (None,) if each is None else (type(each), each.dtype, each.shape)
         plan = self._plans.get(key)
         if plan is None or not plan[0].is_unchanged():
             if self._trials == _MOST_TRIALS:
@@ -84,9 +83,17 @@ def _plan(module: nn.Module, x: torch.Tensor) -> Run:
         guards.require_supported(x, *module.parameters(recurse=False))
         with isolated():
             shape = *[2] * (x.ndim - 1), x.shape[-1]
-            return _match(Trial(module, stand_ins.tensor("x", shape, x.dtype, x.device), None))[1]
+            small = stand_ins.tensor("x", shape, x.dtype, x.device)
+            if not x.is_contiguous() and x.ndim > 1:
+                small = small.mT.contiguous().mT
+            trial = Trial(module, small, None)
+            run = _match(trial)[1]
     except Unrecognized:
         return _unfused
+    # Our result has its argument's order. Where the layer's had not, callers take views of it.
+    if trial.result.is_contiguous() and not small.is_contiguous():
+        return lambda module, x: run(module, x).contiguous()
+    return run
 
 
 def width_to_try(module: nn.Module) -> int | None:

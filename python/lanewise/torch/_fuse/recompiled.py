@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import operator
 import re
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from lanewise.torch._fuse.recording import Unrecognized
 from lanewise.torch._fuse.rope import Rope
 
 _ROUTES = {source.CALL: children.call, source.ADD_AND_CALL: residual.add_and_call}
+_ABSENT = object()
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -35,19 +37,19 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 @functools.cache
 def globals_read(forward: Any) -> tuple[str, ...]:
-    """By the function inside all decorators."""
+    """By the function inside all decorators. Some are built in, or not yet defined."""
     inner = inspect.unwrap(forward)
     if not isinstance(inner, FunctionType):
         return ()
     names = {each.argval for each in _instructions(inner.__code__) if each.opname == "LOAD_GLOBAL"}
-    return tuple(sorted(names & inner.__globals__.keys()))
+    return tuple(sorted(names))
 
 
 def rope_functions(module: nn.Module) -> dict[str, Any]:
     """The globals that are worth a trial. Their names decide no more than that."""
     forward = type(module).forward
     names = [name for name in globals_read(forward) if re.search("rotary|rope", name)]
-    found = {name: inspect.unwrap(forward).__globals__[name] for name in names}
+    found = {name: inspect.unwrap(forward).__globals__.get(name) for name in names}
     return {name: each for name, each in found.items() if callable(each)}
 
 
@@ -89,11 +91,14 @@ class Recompiled(Patch):
         self._original = type(module).forward
         self._forward = _with_globals(self._original, ropes)
         self._globals = inspect.unwrap(self._original).__globals__
-        self._copied = {name: self._globals[name] for name in globals_read(self._original)}
+        self._copied = {
+            name: self._globals.get(name, _ABSENT) for name in globals_read(self._original)
+        }
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The copy would not see what someone has patched since.
-        forward, now = type(module).forward, map(self._globals.get, self._copied)
+        forward = type(module).forward
+        now = map(self._globals.get, self._copied, itertools.repeat(_ABSENT))
         if forward is self._original and all(map(operator.is_, now, self._copied.values())):
             forward = self._forward
         return forward(module, *args, **kwargs)

@@ -73,6 +73,7 @@ class Recording(TorchDispatchMode):
         self._steps: list[str] = []  # all operations but views
         self._shared = set(self._values)  # tensors whose memory something else can see
         self._is_paused = False
+        self._autocast = {x.device: autocast_dtype(x.device) for x in inputs.values()}
         # A cast to any other float rounds on purpose, and so is an operation.
         self._floats = {torch.float32, torch.float64}
         for x in inputs.values():
@@ -88,6 +89,8 @@ class Recording(TorchDispatchMode):
         """The terms of what the layer returns, which must account for all that it did."""
         if not all(isinstance(x, torch.Tensor) for x in tensors):
             raise Unrecognized("it returns something other than a tensor")
+        if any(x._backward_hooks or x.retains_grad for x, _, _ in self._values.values()):
+            raise Unrecognized("it hooks a tensor's gradient")
         used = self._steps_behind(tensors)
         for index, step in enumerate(self._steps):
             if index not in used:
@@ -98,6 +101,8 @@ class Recording(TorchDispatchMode):
         """Records a function as one step, whose term is its place among the calls."""
         if not torch.is_grad_enabled():
             raise Unrecognized(f"it calls {child} without gradients")
+        if autocast_dtype(x.device) != self._autocast[x.device]:
+            raise Unrecognized(f"it calls {child} under an autocast of its own")
         self._is_paused = True
         result = function(x)
         self._is_paused = False

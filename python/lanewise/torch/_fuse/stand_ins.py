@@ -15,6 +15,8 @@ from lanewise.torch._fuse import patch
 from lanewise.torch._fuse.recording import Unrecognized
 
 CPU = torch.device("cpu")
+_CONTAINERS = dict, list, set
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def tensor(
@@ -46,19 +48,29 @@ def trial_copy(module: nn.Module) -> Any:
     vars(twin).pop("forward", None)
     vars(twin).pop("_compiled_call_impl", None)
     for name, value in vars(twin).items():
-        if isinstance(value, (dict, list, set)):
+        if isinstance(value, _CONTAINERS):
             vars(twin)[name] = copy.copy(value)
     return twin
 
 
+def holders(module: nn.Module) -> list[Any]:
+    """The module's own containers, and the attributes of objects such as its configuration."""
+    found = []
+    for name, value in vars(module).items():
+        if name not in _OF_EVERY_MODULE and not callable(value):
+            found.append(value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", 0))
+    return [each for each in found if isinstance(each, _CONTAINERS)]
+
+
 def fingerprint(module: nn.Module) -> list[Any]:
-    """Changes if a forward sets an attribute, or adds to one."""
+    """Changes if a forward sets an attribute, or changes what one holds."""
 
     def contents(value: Any) -> list[int]:
         held = value.values() if isinstance(value, dict) else value
-        return list(map(id, held)) if isinstance(value, (dict, list, set)) else []
+        return list(map(id, held)) if isinstance(value, _CONTAINERS) else []
 
-    return [(name, id(value), contents(value)) for name, value in vars(module).items()]
+    own = [(name, id(value), contents(value)) for name, value in vars(module).items()]
+    return [own, *map(contents, holders(module))]
 
 
 def confirm(theirs: Callable[[], Any], ours: Callable[[], Any], inputs: Sequence[Any]) -> None:
