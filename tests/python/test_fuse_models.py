@@ -69,10 +69,11 @@ def head_is_skipped(model, inputs):
     weight, linear, used = model.get_output_embeddings().weight, nn.functional.linear, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            nn.Linear, "forward", lambda m, x: used.append(m.weight) or linear(x, m.weight)
+            nn.functional, "linear", lambda x, w, b=None: used.append((x, w)) or linear(x, w, b)
         )
         model(**inputs)
-    return not any(each is weight for each in used)
+    # The fused loss takes its own products of rows, without the batch's axis.
+    return not any(w is weight and x.ndim == 3 for x, w in used)
 
 
 @pytest.mark.parametrize("family", THROUGHOUT)
@@ -303,6 +304,14 @@ def test_a_rope_that_is_patched_later_is_called(monkeypatch):
     assert_trains_as(ours, theirs, batch())
     assert "apply_rotary_pos_emb" in str(lt.fuse(ours))
     assert_trains_as(ours, theirs, batch())
+
+
+def test_a_patch_of_every_linear_layer_reaches_the_head(monkeypatch):
+    unfused, model = tiny("llama"), tiny("llama")
+    lt.fuse(model)
+    forward = torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: forward(self, x).tanh())
+    assert_trains_as(model, unfused, batch())
 
 
 def test_each_model_and_each_copy_keeps_to_itself():

@@ -25,12 +25,19 @@ def runs_only_forward(module: Any) -> bool:
     )
 
 
+def has_pytorchs_linear_forward(cls: Any) -> bool:
+    """Even nn.Linear may not, since libraries patch the class."""
+    return cls.forward is nn.Linear.forward and (
+        getattr(cls.forward, "__globals__", None) is _LINEAR_GLOBALS
+    )
+
+
 def is_bare_linear(child: Any) -> bool:
     """Whether a call of it is F.linear of its two parameters, and nothing else."""
     return (
         type(child) is nn.Linear
         and "forward" not in child.__dict__
-        and getattr(nn.Linear.forward, "__globals__", None) is _LINEAR_GLOBALS
+        and has_pytorchs_linear_forward(nn.Linear)
         and "weight" in child._parameters
         and "bias" in child._parameters
         and runs_only_forward(child)

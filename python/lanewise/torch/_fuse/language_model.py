@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lanewise.torch._fuse import guards, patch, stand_ins
+from lanewise.torch._fuse import children, guards, patch, stand_ins
 from lanewise.torch._fuse.logits import HeadCall, Logits
 from lanewise.torch._fuse.loss import Head, Loss, is_supported
 from lanewise.torch._fuse.recording import Unrecognized, isolated
@@ -28,7 +28,7 @@ def is_language_model(module: Any) -> bool:
 
 def _is_bare(head: Any) -> bool:
     """Whether nothing but the model would see the logits."""
-    if type(head).forward is not nn.Linear.forward or patch.has_foreign_forward(head):
+    if not children.has_pytorchs_linear_forward(type(head)) or patch.has_foreign_forward(head):
         return False
     hooks = [hook for table in stand_ins.hook_tables(head) for hook in table.values()]
     return all(getattr(hook, "__module__", "").startswith(_FSDP2) for hook in hooks)
