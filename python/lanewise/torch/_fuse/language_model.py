@@ -37,6 +37,22 @@ def _is_bare(head: Any) -> bool:
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 
 
+class _View:
+    """A model with some attributes replaced, for torch.compile, which cannot always copy one."""
+
+    def __init__(self, model: Any, replaced: dict[str, Any]) -> None:
+        object.__setattr__(self, "_viewed", (model, replaced))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_viewed":  # the compiler asks before __init__ has run
+            raise AttributeError(name)
+        model, replaced = self._viewed
+        return replaced[name] if name in replaced else getattr(model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._viewed[0], name, value)
+
+
 class _PutOff:
     """Stands for the head during one forward."""
 
@@ -64,6 +80,9 @@ class LanguageModel(patch.Patch):
     def __init__(self, model: Any, keep_logits: bool) -> None:
         self._loss = Loss(model.loss_function)
         self._labels_place = list(inspect.signature(model.forward).parameters).index("labels")
+        # A view is no instance of the model's class.
+        names = inspect.unwrap(type(model).forward).__code__.co_names
+        self._takes_a_view = not {"super", "isinstance", "type", "__class__"} & set(names)
         #: The head's name among the children, if training need not compute logits.
         self.head: str | None = None
         #: Or else why it must.
@@ -90,14 +109,23 @@ class LanguageModel(patch.Patch):
             if patch.patch_of(head) is None:  # it is new, as after resize_token_embeddings
                 patch.apply(head, Head())
             replaced[self.head] = _PutOff(head)
-        twin = stand_ins.shallow_copy(module)
-        twin.__dict__.update(replaced)
-        before = dict(twin.__dict__)
-        output = type(module).forward(twin, *args, **kwargs)
-        for name, value in twin.__dict__.items():  # what the forward has set
-            if name not in before or before[name] is not value:
-                module.__dict__[name] = value
+        if torch.compiler.is_compiling() and self._takes_a_view:
+            view = _View(module, replaced | {"loss_function": self._loss})
+            output = type(module).forward(view, *args, **kwargs)
+        else:
+            output = _forward_of_a_copy(module, replaced, args, kwargs)
         return _without_logits(output) if drops_logits else output
+
+
+def _forward_of_a_copy(model: Any, replaced: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    twin = stand_ins.shallow_copy(model)
+    twin.__dict__.update(replaced)
+    before = dict(twin.__dict__)
+    output = type(model).forward(twin, *args, **kwargs)
+    for name, value in twin.__dict__.items():  # what the forward has set
+        if name not in before or before[name] is not value:
+            model.__dict__[name] = value
+    return output
 
 
 def _names_loss_function(cls: Any) -> bool:
