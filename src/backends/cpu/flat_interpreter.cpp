@@ -23,8 +23,8 @@ class Cursor {
         strides_(reinterpret_cast<const int64_t*>(item + program.stride_word(operand, 0))),
         rank_(program.walk.rank) {
     for (int d = 0; d < rank_; ++d) {
-      place_[d] = index % size(d);
-      index /= size(d);
+      const int64_t outer = index < size(d) ? 0 : index / size(d);
+      place_[d] = std::exchange(index, outer) - outer * size(d);
       offset_ += place_[d] * strides_[d];
     }
   }
@@ -55,6 +55,7 @@ class Cursor {
 /// Where `count` elements of a strided item lie, if they follow one another.
 [[gnu::noinline]] std::optional<int64_t> offset_of_run(const Program& program, const uint64_t* item,
                                                        int operand, int64_t begin, size_t count) {
+  if (item[program.size_word(0)] < count) return std::nullopt;
   const Cursor cursor(program, item, operand, begin);
   if (cursor.stride() != 1 || cursor.run() < count) return std::nullopt;
   return cursor.offset();

@@ -68,6 +68,19 @@ struct Reducer {
   static void fold(const void* first, void* values, void* room, size_t rows, size_t count) {
     const auto* terms = static_cast<const T*>(first);
     auto* const work = static_cast<T*>(room);
+#if HWY_TARGET != HWY_SCALAR
+    // A maximum is the same in any order, so long rows first shrink to one vector without shuffles.
+    if (kOp == Op::Max && count > kLanes && count % kLanes == 0) {
+      for (size_t row = 0; row < rows; ++row, terms += count) {
+        Simd<T> largest = climb<0>(terms);
+        for (size_t i = kLanes; i < count; i += kLanes)
+          largest = Primitive<kOp>::apply(largest, climb<0>(terms + i));
+        store(largest, work + row * kLanes);
+      }
+      terms = work;
+      count = kLanes;
+    }
+#endif
     // While no pair spans two rows, all the rows go up together.
     for (; count > 0 && count % 2 == 0; terms = work) {
       if (count % 8 == 0 && rows * count >= 128) {

@@ -80,6 +80,7 @@ using Below = Of<Op::Lt, float, Magnitude, X>;
 using Above = Of<Op::Lt, float, X, Magnitude>;
 using Outside = Tree<Term{Op::Or, DType::Bool, 0}, Primitive<Op::Or>, uint32_t, Below, Above>;
 using Product = Mul<X, X>;
+using Difference = Sub<X, X>;
 using Quotient = Of<Op::Div, float, X, X>;
 using Root = Of<Op::Sqrt, float, X>;
 template <Op kOp, class A = X, class B = X>
@@ -92,6 +93,10 @@ using SignedCode = Bits<Op::Or, Bits<Op::Sub, Bits<Op::Mul> >, Bits<Op::And> >;
 using RootCode = Bits<Op::Max, Bits<Op::Mul>, Bits<Op::Min> >;
 template <class A>
 using Masked = Tree<Term{Op::Select, DType::Bool, 0}, Primitive<Op::Select>, uint32_t, X, A, X>;
+
+using SignOrAll = Of<Op::Or, uint32_t, Of<Op::Shr, int32_t, X, X>, X>;
+/// What amax sorts by, from a float's bits.
+using Key = Of<Op::Sub, uint32_t, Of<Op::Xor, uint32_t, X, SignOrAll>, X>;
 
 template <class Pattern, size_t... K>
 Fusion fusion(std::index_sequence<K...> /*leaves*/) {
@@ -116,6 +121,9 @@ std::vector<Fusion> list_fusions() {
       Sum<Square<Select<Outside>>>,
       Sum<Square<Mul<Select<Below>, X>>>,
       Sum<Square<Mul<Select<Above>, X>>>,
+      Add<Mul<Sub<Mul<Difference, X>, X>, X>, X>,
+      Mul<Sub<Product, X>, X>,
+      Add<Add<Add<Product, X>, X>, X>,
       Add<Mul<Quotient, X>, Product>,
       Add<Mul<Product, X>, Product>,
       Add<Mul<Quotient, X>, X>,
@@ -126,6 +134,8 @@ std::vector<Fusion> list_fusions() {
       Add<Root, X>,
       Sub<X, Product>,
       Mul<Product, X>,
+      Mul<Difference, X>,
+      Key,
       Select<Of<Op::Lt, float, X, X>>,
       Select<Of<Op::Ne, uint32_t, X, X>>,
       Bits<Op::Mul, XorShift>,

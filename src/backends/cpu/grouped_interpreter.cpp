@@ -23,6 +23,12 @@ bool is_run(const Node& node) {
   return is_reduction(node.op) && node.scope.is_local() && is_short_run(node.scope.extents);
 }
 
+/// Whether what it leaves at a row's first tile serves the others too.
+bool lasts_for_a_row(const Phase& phase) {
+  return phase.width == Extents::kWhole &&
+         std::ranges::all_of(phase.ports, [](Phase::Port port) { return port.end == kNone; });
+}
+
 size_t arena_bytes(const GroupedRoutine& routine) {
   const Graph& graph = routine.program.graph;
   size_t buffers = routine.buffers + routine.outputs + 1;
@@ -158,8 +164,13 @@ void GroupedInterpreter::run_patch() {
 
 void GroupedInterpreter::run_sweep(const GroupedRoutine::Phases& phases, Machine* machines,
                                    std::byte*& next_output, bool prefetches) {
-  for (size_t k = 0; k < phases.size(); ++k)
-    run_phase(phases[k], machines[k], next_output, prefetches);
+  for (size_t k = 0; k < phases.size(); ++k) {
+    if (tile_.x != patch_.x && lasts_for_a_row(phases[k])) {
+      next_output += phases[k].routine.stores.size() * kBufferBytes;
+    } else {
+      run_phase(phases[k], machines[k], next_output, prefetches);
+    }
+  }
   // Only now, since a finer phase may have read in place what a coarser one replaces.
   for (size_t k = 0; k < phases.size(); ++k) {
     for (const Routine::Transfer& store : phases[k].routine.stores) {
