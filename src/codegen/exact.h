@@ -96,7 +96,7 @@ class Exact {
 
   static Mask is_positive(F x) { return bits(x) - 1 < kField; }
   static Mask is_negative(F x) { return bits(x) - (kSign + 1) < kField; }
-  static Mask is_subnormal(F x) { return magnitude(x) - 1 < kUnit - 1; }
+  static Mask is_subnormal(F x) { return bits(x) * 2 - 2 < 2 * kUnit - 2; }
 
  private:
   using Word = WordOf<T>;
