@@ -5,6 +5,7 @@ python bench/layers.py [--device cpu] [--elements 268435456] [--only rms_norm] [
 
 import argparse
 import functools
+import importlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -32,8 +33,7 @@ def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
 
 def liger(name: str, *fixed: Any, **options: Any) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
-        from liger_kernel.transformers import functional
-
+        functional = importlib.import_module("liger_kernel.transformers.functional")
         return getattr(functional, f"liger_{name}")(*inputs, *fixed, **options)
 
     return call
