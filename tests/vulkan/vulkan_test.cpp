@@ -117,7 +117,7 @@ TEST(VulkanManual, TheExampleRuns) {
 
 TEST_F(Vulkan, ARecordingKeepsWhatTheLossHoldsBetweenItsKernels) {
   const lw::Tensor logits = put({0, -200});
-  const lw::Tensor target = lw::cast(put({1}), lw::DType::Int32).as_strided({}, {});
+  const lw::Tensor target = lw::cast(put({1}).as_strided({}, {}), lw::DType::Int32);
   const VkCommandBuffer commands = application.begin();
   const vk::Recording recording(device(), commands);
   const lw::Tensor loss = lw::cross_entropy(logits, target, {}, {.stream = recording});
