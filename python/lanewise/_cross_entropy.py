@@ -42,6 +42,8 @@ def cross_entropy(
     It is float32 for narrower logits, and NaN for a target out of range. With `softcap` the logits
     are first softcap * tanh(logits / softcap).
     """
+    if isinstance(logits, (list, tuple)) and not logits:
+        raise ValueError("cross_entropy: logits is an empty list")
     target = _with_last_axis(target)
     shared = {
         "ignore_index": ignore_index,

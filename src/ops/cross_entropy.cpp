@@ -29,7 +29,8 @@ std::vector<Value> summarize(Value logits, Value target, Value ignore_index, Val
   if (!ignore_index.present() || !is_integer(ignore_index.dtype()))
     refuse_dtype(ignore_index, "must be an integer");
   if (softcap.present()) {
-    require((softcap > 0) & isfinite(softcap), softcap, "must be positive and finite");
+    // Both it and its inverse are rounded to float32.
+    require((softcap >= 1e-30) & (softcap <= 1e30), softcap, "must be from 1e-30 to 1e30");
     z = tanh(z * (1 / softcap)) * softcap;
   }
   const Group run = Group::block(kRun);

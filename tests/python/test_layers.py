@@ -332,6 +332,8 @@ def classes(*shape):
         (lambda: lw.cross_entropy(ones(4), classes(), reduction="max"), "entropy: reduction is"),
         (lambda: lw.cross_entropy(ones(4), classes(), label_smoothing=2), "label_smoothing is 2"),
         (lambda: lw.cross_entropy(ones(4), classes(), softcap=0), "cross_entropy: softcap is 0"),
+        (lambda: lw.cross_entropy(ones(4), classes(), softcap=1e39), r"softcap is 1e\+39, but"),
+        (lambda: lw.cross_entropy([], []), "cross_entropy: logits is an empty list"),
         (lambda: lt.RMSNorm(4, elementwise_affine=False)(ones(5)), r"RMSNorm: x has shape \(5,"),
     ],
 )
