@@ -25,8 +25,11 @@ enum class DType : uint8_t {
   Float8E5M2,
   Float8E4M3FNUZ,
   Float8E5M2FNUZ,
+  Float8E8M0FNU,
+  /// Two to a byte: see Tensor.
+  Float4E2M1FN,
 };
-inline constexpr int kDTypeCount = 17;
+inline constexpr int kDTypeCount = 19;
 
 enum class Rounding : uint8_t { NearestEven, TowardZero, Up, Down, Stochastic };
 inline constexpr int kRoundingCount = 5;
@@ -41,6 +44,7 @@ enum class NonFinite : uint8_t {
   Ieee,             // The top exponent holds infinity and the NaNs.
   NanAllOnes,       // No infinity; the top magnitude is NaN.
   NanNegativeZero,  // No infinity; the bits of -0 are NaN.
+  None,             // Every code is a number.
 };
 
 struct DTypeFacts {
@@ -48,7 +52,7 @@ struct DTypeFacts {
   std::string_view name;
   int bits;
   Kind kind;
-  // A float's format.
+  // A float's format. One without a mantissa has no sign and no zero either.
   int exponent_bits = 0;
   int mantissa_bits = 0;
   int bias = 0;
@@ -75,9 +79,11 @@ inline constexpr std::array<DTypeFacts, kDTypeCount> kDTypes{{
     {DType::Float8E4M3FNUZ, "float8_e4m3fnuz", 8, Kind::Float, 4, 3, 8, NonFinite::NanNegativeZero},
     {DType::Float8E5M2FNUZ, "float8_e5m2fnuz", 8, Kind::Float, 5, 2, 16,
      NonFinite::NanNegativeZero},
+    {DType::Float8E8M0FNU, "float8_e8m0fnu", 8, Kind::Float, 8, 0, 127, NonFinite::NanAllOnes},
+    {DType::Float4E2M1FN, "float4_e2m1fn", 4, Kind::Float, 2, 1, 1, NonFinite::None},
 }};
 
-/// Throws a ValueError: "<what> is 17, but must be from 0 to 16".
+/// Throws a ValueError: "<what> is 7, but must be from 0 to 4".
 [[noreturn]] void refuse_enumerator(std::string_view what, int value, int count);
 
 /// An enumerator as an index, if it is one of the `count` that there are.
@@ -103,7 +109,7 @@ constexpr bool is_unsigned(DType type) {
 }
 constexpr bool is_integer(DType type) { return is_signed(type) || is_unsigned(type); }
 
-/// Bytes an element.
+/// Bytes an element, rounded up.
 constexpr int size_of(DType type) { return (detail::facts_of(type).bits + 7) / 8; }
 
 constexpr std::string_view name(DType type) { return detail::facts_of(type).name; }

@@ -30,6 +30,10 @@ struct View {
 };
 
 /// A view of the caller's memory, or memory of its own. Copies share the elements.
+///
+/// A float4_e2m1fn's shape and strides count elements too. The even elements of the last axis lie
+/// in the low halves of bytes, so that axis has stride 1, and the others have even strides. A row
+/// of odd length owns all of its last byte.
 class Tensor {
  public:
   /// No tensor: a gap in an optional list.

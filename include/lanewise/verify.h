@@ -43,6 +43,7 @@ Real value_of(Element element);
 Element element_of(Real value, DType type, Rounding rounding = Rounding::NearestEven);
 
 /// The bits, with every NaN replaced by one: all bits but the sign, or 0x80 in the fnuz formats.
+/// Here and in the verifier's arrays, a float4_e2m1fn has a byte to itself.
 Bits canonical_bits(Element element);
 
 // The oracle -------------------------------------------------------------------------------------

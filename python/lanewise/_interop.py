@@ -16,14 +16,21 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
+#: Two to a byte. An element of PyTorch's is such a pair, and one of NumPy's has a byte to itself.
+FLOAT4 = "float4_e2m1fn"
+
 
 @functools.cache
 def dtype_name(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
-        return str(dtype).removeprefix("torch.")
+        return str(dtype).removeprefix("torch.").replace(f"{FLOAT4}_x2", FLOAT4)
     import numpy as np
 
     return "None" if dtype is None else str(np.dtype(dtype))
+
+
+def torch_dtype(name: str) -> Any:
+    return getattr(sys.modules["torch"], f"{name}_x2" if name == FLOAT4 else name)
 
 
 @functools.cache
@@ -51,20 +58,53 @@ def numpy_empty(shape: Shape, strides: Shape, name: str) -> np.ndarray[Any, Any]
     return array
 
 
+def numpy_packed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """The bytes of a float4 array, with the even elements of each row in their low halves."""
+    import numpy as np
+
+    codes = np.atleast_1d(np.asarray(array)).view(np.uint8) & 15
+    packed = codes[..., 0::2].copy(order="C")
+    packed[..., : codes.shape[-1] // 2] |= codes[..., 1::2] << 4
+    return packed
+
+
+def _numpy_unpacked(tensor: Tensor, address: int) -> np.ndarray[Any, Any]:
+    import numpy as np
+
+    *outer, width = tensor.shape or (1,)
+    strides = (*(stride // 2 for stride in tensor.strides[:-1]), 1)
+    packed = _words_at(tensor, address, False, (*outer, (width + 1) // 2), strides, 1)
+    codes = np.empty((*outer, width), np.uint8)
+    codes[..., 0::2] = packed & 15
+    codes[..., 1::2] = packed[..., : width // 2] >> 4
+    return codes.reshape(tensor.shape)
+
+
+def _words_at(
+    owner: Tensor, address: int, writable: bool, shape: Shape, strides: Shape, size: int
+) -> np.ndarray[Any, Any]:
+    import numpy as np
+
+    interface = {
+        "version": 3,
+        "shape": shape,
+        "strides": tuple(stride * size for stride in strides),
+        "typestr": f"<u{size}",
+        "data": (address, not writable),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
 def numpy_view(tensor: Tensor, address: int, writable: bool) -> np.ndarray[Any, Any]:
     import numpy as np
 
     dtype = numpy_dtype(tensor.dtype)
     if 0 in tensor.shape:
         return np.empty(tensor.shape, dtype)
-    interface = {
-        "version": 3,
-        "shape": tensor.shape,
-        "strides": tuple(stride * dtype.itemsize for stride in tensor.strides),
-        "typestr": f"<u{dtype.itemsize}",
-        "data": (address, not writable),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+    if tensor.dtype == FLOAT4:
+        return _numpy_unpacked(tensor, address).view(dtype)
+    words = _words_at(tensor, address, writable, tensor.shape, tensor.strides, dtype.itemsize)
+    return words.view(dtype)
 
 
 def is_torch(x: object) -> bool:
@@ -189,6 +229,9 @@ def why_unreadable(x: Any, cause: str) -> str:
 
 def to_library_of(model: Any, tensor: Tensor) -> Any:
     """`tensor` as an array of the library that `model` is from, if that takes DLPack."""
+    if tensor.dtype == FLOAT4:  # of which each library has its own idea
+        is_numpy = isinstance(model, getattr(sys.modules.get("numpy"), "ndarray", ()))
+        return tensor.numpy() if is_numpy else tensor
     if hasattr(model, "__array_namespace__"):
         library = model.__array_namespace__()
     else:

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "described.h"
 #include "emit.h"
@@ -80,14 +81,17 @@ void refuse_tracers() {
 }
 
 /// Each keyword and each layer of Python is a good part of a small call's time.
-nb::object torch_empty(const View& wanted, nb::handle model, const View& of_model) {
+nb::object torch_empty(const View& elements, nb::handle model, const View& of_model) {
   static const nb::handle empty_like = nb::getattr(torch(), "empty_like").release();
   static std::array<nb::handle, kDTypeCount> dtypes;
-  const bool same_layout = std::ranges::equal(shape_of(wanted), shape_of(of_model)) &&
+  const WholeBytes bytes(elements);
+  const View wanted = bytes.view();
+  const bool same_layout = !is_nibble(of_model.dtype) &&
+                           std::ranges::equal(shape_of(wanted), shape_of(of_model)) &&
                            std::ranges::equal(strides_of(wanted), strides_of(of_model));
-  if (same_layout && wanted.dtype == of_model.dtype) return empty_like(model);
-  nb::handle& dtype = dtypes[static_cast<int>(wanted.dtype)];
-  if (!dtype.is_valid()) dtype = nb::getattr(torch(), nb::cast(name(wanted.dtype))).release();
+  if (same_layout && elements.dtype == of_model.dtype) return empty_like(model);
+  nb::handle& dtype = dtypes[static_cast<int>(elements.dtype)];
+  if (!dtype.is_valid()) dtype = interop().attr("torch_dtype")(name(elements.dtype)).release();
   if (same_layout) return empty_like(model, nb::arg("dtype") = dtype);
   return model.attr("new_empty_strided")(to_tuple(shape_of(wanted)), to_tuple(strides_of(wanted)),
                                          nb::arg("dtype") = dtype);
@@ -121,6 +125,8 @@ View Caller::other_view(nb::handle object) {
       view = describe(*exchange, object);
       if (mps::is_metal(view.device)) {
         view = imported_.emplace_front(mps::borrow(*exchange, object)).view();
+      } else if (is_nibble(view.dtype)) {  // whose shape is not PyTorch's
+        view = imported_.emplace_front(owning(view, object)).view();
       } else {
         reader_.learn(object, view);
       }
@@ -254,7 +260,7 @@ Tensor Caller::allocate(const View& wanted) {
     } else {
       placed.data = describe(*dlpack::exchange_of(Py_TYPE(first_.ptr())), made).data;
     }
-  } else if (first_.is_valid() && is_numpy(first_)) {
+  } else if (first_.is_valid() && is_numpy(first_) && !is_nibble(wanted.dtype)) {
     made = call_python(interop().attr("numpy_empty"), to_tuple(shape_of(wanted)),
                        to_tuple(strides_of(wanted)), name(wanted.dtype));
     placed.data = to_tensor(made).data();

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 
+#include "core/nibbles.h"
 #include "core/text.h"
 #include "lanewise/error.h"
 #include "lanewise/metal.h"
@@ -20,17 +21,24 @@ constexpr const char* kExchangeName = "dlpack_exchange_api";
 constexpr DLPackVersion kVersion{1, 1};
 
 /// By DType.
-constexpr std::array<uint8_t, kDTypeCount> kCodes{6, 0, 0, 0, 0,  1,  1,  1, 1,
-                                                  2, 4, 2, 2, 10, 12, 11, 13};
+constexpr std::array<uint8_t, kDTypeCount> kCodes{6, 0, 0, 0,  0,  1,  1,  1,  1, 2,
+                                                  4, 2, 2, 10, 12, 11, 13, 14, 17};
 
 /// By code and size in bytes: the DType plus one, or zero.
 constexpr auto kDTypes = [] {
   std::array<std::array<uint8_t, 9>, 16> table{};
-  for (int i = 0; i < kDTypeCount; ++i) table[kCodes[i]][size_of(static_cast<DType>(i))] = i + 1;
+  for (int i = 0; i < kDTypeCount; ++i) {
+    if (!is_nibble(static_cast<DType>(i))) table[kCodes[i]][size_of(static_cast<DType>(i))] = i + 1;
+  }
   return table;
 }();
 
+/// As PyTorch has it: an element is a byte's pair, so the last axis is half as long.
+constexpr DLDataType kFloat4Pair{kCodes[static_cast<int>(DType::Float4E2M1FN)], 4, 2};
+
 DType dtype_of(DLDataType type) {
+  if (type.code == kFloat4Pair.code && type.bits == 4 && type.lanes == 2)
+    return DType::Float4E2M1FN;
   const bool in_table = type.code < 16 && type.bits % 8 == 0 && type.bits <= 64 && type.lanes == 1;
   const int known = in_table ? kDTypes[type.code][type.bits / 8] : 0;
   if (known != 0) return static_cast<DType>(known - 1);
@@ -50,8 +58,29 @@ Device device_of(DLDevice device) {
   }
 }
 
-DLTensor describe(const Tensor& tensor) {
-  const View view = tensor.view();
+/// Makes a view of pairs count nibbles. Its shape and strides last until this thread's next.
+void count_nibbles(View& view) {
+  thread_local std::array<int64_t, kMaxRank> shape;
+  thread_local std::array<int64_t, kMaxRank> strides;
+  const Tensor pairs(view.data, DType::UInt8, {view.shape, view.shape + view.rank},
+                     {view.strides, view.strides + (view.strides == nullptr ? 0 : view.rank)});
+  const int last = std::max(view.rank - 1, 0);
+  const int64_t width = view.rank == 0 ? 1 : pairs.shape()[last];
+  if (width > 1 && pairs.size() > 0 && pairs.strides()[last] != 1)
+    throw ValueError(text("has strides ", pairs.strides(), ", but ", kPackingNeed));
+  for (int d = 0; d < last; ++d) {
+    shape[d] = pairs.shape()[d];
+    strides[d] = shape[d] > 1 && pairs.size() > 0 ? 2 * pairs.strides()[d] : 0;
+  }
+  shape[last] = 2 * width;
+  strides[last] = 1;
+  view.shape = shape.data();
+  view.strides = strides.data();
+  view.rank = static_cast<int16_t>(last + 1);
+}
+
+/// `view` is of the tensor's whole bytes.
+DLTensor describe(const Tensor& tensor, const View& view) {
   DLTensor described{
       view.data,
       {type_of(view.device), view.device.index},
@@ -60,6 +89,7 @@ DLTensor describe(const Tensor& tensor) {
       const_cast<int64_t*>(view.shape),
       const_cast<int64_t*>(view.strides),
       0};
+  if (is_nibble(tensor.dtype())) described.dtype = kFloat4Pair;
   if (described.device.device_type == kDLMetal) {
     const auto [buffer, offset] = tensor.size() > 0 ? metal::locate(tensor) : metal::Location{};
     described.data = buffer;
@@ -73,11 +103,13 @@ PyObject* export_as(const Tensor& tensor) {
   static constexpr bool kIsVersioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
   static constexpr const char* kName = kIsVersioned ? kVersionedName : kLegacyName;
   struct Loan : Managed {
+    explicit Loan(Tensor tensor) : Managed{}, kept(std::move(tensor)), bytes(kept.view()) {}
+
     Tensor kept;
+    WholeBytes bytes;
   };
-  auto loan = std::make_unique<Loan>();
-  loan->kept = tensor;
-  loan->dl_tensor = describe(loan->kept);
+  auto loan = std::make_unique<Loan>(tensor);
+  loan->dl_tensor = describe(loan->kept, loan->bytes.view());
   loan->deleter = [](Managed* self) { delete static_cast<Loan*>(self); };
   if constexpr (kIsVersioned) {
     loan->version = kVersion;
@@ -162,13 +194,15 @@ View view_of(const DLTensor& tensor) {
   if (tensor.ndim < 0 || tensor.ndim > kMaxRank) {
     throw ValueError(text("has ", tensor.ndim, " dimensions, but the limit is ", kMaxRank));
   }
-  return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
-          tensor.shape,
-          tensor.strides,
-          static_cast<int16_t>(tensor.ndim),
-          dtype_of(tensor.dtype),
-          true,
-          device_of(tensor.device)};
+  View view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+            tensor.shape,
+            tensor.strides,
+            static_cast<int16_t>(tensor.ndim),
+            dtype_of(tensor.dtype),
+            true,
+            device_of(tensor.device)};
+  if (is_nibble(view.dtype)) count_nibbles(view);
+  return view;
 }
 
 Tensor to_tensor(const DLTensor& tensor, bool writable, nb::handle owner) {

@@ -2,7 +2,9 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "core/text.h"
 #include "mps.h"
@@ -62,6 +64,16 @@ Tensor from_numpy(nb::handle array) {
   if (is_subclass && nb::hasattr(array, "_mask")) {
     throw TypeError("is a masked array, whose mask would be lost; filled() gives its values");
   }
+  const DType type = parse_dtype(nb::cast<std::string_view>(name));
+  if (is_nibble(type)) {
+    const Tensor bytes = from_numpy(call_python(interop().attr("numpy_packed"), array));
+    return {static_cast<const void*>(bytes.data()),
+            type,
+            nb::cast<Shape>(array.attr("shape")),
+            {},
+            {},
+            bytes.owner()};
+  }
   const nb::object capsule = array.attr("__array_struct__");
   const auto& found = *static_cast<ArrayStruct*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
   const Shape shape(found.shape, found.shape + found.rank);
@@ -76,7 +88,7 @@ Tensor from_numpy(nb::handle array) {
                  shape.data(),
                  strides.data(),
                  static_cast<int16_t>(found.rank),
-                 parse_dtype(nb::cast<std::string_view>(name)),
+                 type,
                  (found.flags & ArrayStruct::kWritable) != 0,
                  {}},
                 array);

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "core/text.h"
 #include "dtype.h"
@@ -78,7 +79,8 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("device", &Tensor::device)
       .def("as_strided", &Tensor::as_strided, "shape"_a, "strides"_a, "offset"_a = 0,
            "Another view of the same memory. Strides and offset count elements.")
-      .def("numpy", to_numpy, "A view on the CPU, and a copy from any other device.")
+      .def("numpy", to_numpy,
+           "A view on the CPU. A copy from any other device, or of packed elements.")
       .def("item", to_number, "The value of a one-element tensor. It waits for the device.")
       .def("__bool__", [](const Tensor& tensor) { return nb::bool_(to_number(tensor)); })
       .def("__int__", [](const Tensor& tensor) { return nb::int_(to_number(tensor)); })
@@ -102,6 +104,8 @@ void bind_tensor(nb::module_& module) {
             if (copy.is(Py_False) && !tensor.device().is_host()) {
               throw ValueError(text("a tensor on ", tensor.device(), " reaches NumPy as a copy"));
             }
+            if (copy.is(Py_False) && is_nibble(tensor.dtype()))
+              throw ValueError("a packed tensor reaches NumPy as a copy");
             const nb::module_ numpy = nb::module_::import_("numpy");
             // NumPy 1 does not take copy=None.
             if (copy.is_none()) return numpy.attr("asarray")(to_numpy(tensor), dtype);

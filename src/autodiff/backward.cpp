@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "autodiff/derived.h"
+#include "core/nibbles.h"
 #include "core/shape.h"
 
 namespace lanewise {
@@ -22,6 +23,7 @@ Tensors layouts_of(const Plan::State& forward) {
 Tensors entries_of(const Tensors& vector, size_t count) {
   const auto fetch = [](const void* whole, size_t item) {
     View view = (*static_cast<const Tensors*>(whole))[0];
+    if (is_nibble(view.dtype)) throw TypeError("is packed, but needs an address for each tensor");
     view.data = static_cast<std::byte*>(view.data) +
                 static_cast<int64_t>(item) * view.strides[0] * size_of(view.dtype);
     view.rank = 0;

@@ -79,36 +79,37 @@ void add_offsets(const Program& program, Writer& out, int first_dimension,
 }
 
 std::string Packed::get(std::string_view array, std::string_view j) const {
-  if (bytes == 4) return text(array, "[", j, "]");
-  if (bytes == 8) {
+  if (element_bits == 32) return text(array, "[", j, "]");
+  if (element_bits == 64) {
     return text("(TO(u64, ", array, "[2u * ", j, " + 1u]) << 32 | TO(u64, ", array, "[2u * ", j,
                 "]))");
   }
-  return text("(", array, "[", j, " / ", 4 / bytes, "u] >> (", j, " % ", 4 / bytes, "u * ",
-              8 * bytes, "u) & ", bytes == 1 ? "0xffu" : "0xffffu", ")");
+  const int in_word = 32 / element_bits;
+  return text("(", array, "[", j, " / ", in_word, "u] >> (", j, " % ", in_word, "u * ",
+              element_bits, "u) & 0x", std::string(element_bits / 4, 'f'), "u)");
 }
 
 void Packed::set(Writer& out, std::string_view array, std::string_view j,
                  std::string_view bits) const {
-  if (bytes == 4) return out.line(array, "[", j, "] = ", bits, ";");
-  if (bytes == 8) {
+  if (element_bits == 32) return out.line(array, "[", j, "] = ", bits, ";");
+  if (element_bits == 64) {
     out.line(array, "[2u * ", j, "] = TO(u32, ", bits, ");");
     return out.line(array, "[2u * ", j, " + 1u] = TO(u32, ", bits, " >> 32);");
   }
-  const std::string word = text(array, "[", j, " / ", 4 / bytes, "u]");
-  const std::string place = text(j, " % ", 4 / bytes, "u");
+  const std::string word = text(array, "[", j, " / ", 32 / element_bits, "u]");
+  const std::string place = text(j, " % ", 32 / element_bits, "u");
   out.line(word, " = (", place, " == 0u ? 0u : ", word, ") | ", bits, " << (", place, " * ",
-           8 * bytes, "u);");
+           element_bits, "u);");
 }
 
 std::string Packed::is_aligned(std::string_view address) const {
-  return text("(TO(u32, ", address, ") & ", 4 * std::min(words, kVectorWords) - 1, "u) == 0u");
+  return text("(TO(u32, ", address, ") & ", std::min(bytes, 4 * kVectorWords) - 1, "u) == 0u");
 }
 
 void Packed::load(Writer& out, std::string_view array, std::string_view address) const {
   constexpr std::string_view kMembers = "xyzw";
   const int width = std::min(words, kVectorWords);
-  if (width == 1) return out.line(array, "[0] = load4(", address, ");");
+  if (width == 1) return out.line(array, "[0] = load", bytes, "(", address, ");");
   for (int word = 0; word < words; word += width) {
     out.line("u32x", width, " words", word, " = load_x", width, "(", address, " + U64(", 4 * word,
              "));");
@@ -123,8 +124,8 @@ void Packed::store(Writer& out, std::string_view array, std::string_view address
   for (int word = 0; word < words; word += width) {
     std::string values;
     for (int w = 0; w < width; ++w) values += text(", ", array, "[", word + w, "]");
-    out.line(width == 1 ? "store4" : text("store_x", width), "(", address, " + U64(", 4 * word, ")",
-             values, ");");
+    out.line(width == 1 ? text("store", bytes) : text("store_x", width), "(", address, " + U64(",
+             4 * word, ")", values, ");");
   }
 }
 

@@ -1,6 +1,7 @@
 // Prints how a workgroup finds its item in the table, and how vectors lie in memory and in words.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -34,7 +35,9 @@ void add_offsets(const Program& program, Writer& out, int first_dimension,
 /// registers than its elements would, and it moves in one instruction.
 struct Packed {
   Packed(const Program& program, int operand)
-      : bytes(program.operands[operand].bytes()), words(program.walk.vector * bytes / 4) {}
+      : element_bits(program.operands[operand].bits),
+        bytes(program.walk.vector * element_bits / 8),
+        words(std::max((bytes + 3) / 4, 1)) {}
 
   /// The bits of element `j`.
   std::string get(std::string_view array, std::string_view j) const;
@@ -46,6 +49,8 @@ struct Packed {
   void load(Writer& out, std::string_view array, std::string_view address) const;
   void store(Writer& out, std::string_view array, std::string_view address) const;
 
+  int element_bits;
+  /// Of the vector. Only one of nibbles may be shorter than a word.
   int bytes;
   int words;
 };

@@ -114,6 +114,8 @@ std::string GroupedMover::offset(int operand) const {
 }
 
 std::string GroupedMover::address(int operand, std::string_view column) const {
+  if (is_nibble(operand))
+    return text("address", operand, " + TO(u64, TO(i64, (", offset(operand, column), ") >> 1))");
   return text("address", operand, " + TO(u64, TO(i64, ", offset(operand, column), ")) * U64(",
               program_.operands[operand].bytes(), ")");
 }
@@ -121,8 +123,8 @@ std::string GroupedMover::address(int operand, std::string_view column) const {
 // A constant distance from the vector's address takes no registers.
 std::string GroupedMover::element_address(int operand) const {
   if (!is_packed(operand)) return address(operand, column_);
-  return text(address(operand, "x[r]"), " + TO(u64, j * ", program_.operands[operand].bytes(),
-              "u)");
+  return text(address(operand, "x[r]"), " + TO(u64, j * ", program_.operands[operand].bits,
+              "u / 8u)");
 }
 
 std::string GroupedMover::array(int operand) const {
@@ -152,10 +154,12 @@ void GroupedMover::load_elements(int operand) {
   const std::string has = is_per_unit(operand) ? "has_row[u]"
                           : is_one             ? reach(operand).has_vector
                                                : reach(operand).has_element;
-  const std::string from =
-      is_one ? address(operand, is_per_unit(operand) ? "x0" : "x[r]") : element_address(operand);
+  const std::string column = is_per_unit(operand) ? "x0" : is_one ? "x[r]" : column_;
+  const std::string from = is_one ? address(operand, column) : element_address(operand);
   out_.line(word_name(bytes), " bits = ", has, " ? load", bytes, "(", from, ") : TO(",
             word_name(bytes), ", 0);");
+  if (is_nibble(operand))
+    out_.line("bits = bits >> (TO(u32, ", offset(operand, column), ") & 1u) * 4u & 0xfu;");
   if (is_packed(operand)) {
     Packed(program_, operand).set(out_, array(operand), "j", "bits");
   } else {
@@ -227,14 +231,27 @@ void GroupedMover::store_group(int operand, std::string_view bits, Loop within) 
 }
 
 void GroupedMover::begin_vector(int operand) {
-  if (is_packed(operand)) out_.line("u32 out", operand, "[", Packed(program_, operand).words, "];");
+  if (is_packed(operand) || is_nibble(operand))
+    out_.line("u32 out", operand, "[", Packed(program_, operand).words, "];");
 }
 
 void GroupedMover::put(int operand, std::string_view bits) {
   if (is_packed(operand))
     return Packed(program_, operand).set(out_, text("out", operand), "j", bits);
+  if (is_nibble(operand)) {
+    return Packed(program_, operand)
+        .set(out_, text("out", operand), "j", text("(", has_element(), " ? ", bits, " : 0u)"));
+  }
   out_.line("if (", has_element(), ") store", program_.operands[operand].bytes(), "(",
             address(operand, column_), ", ", bits, ");");
+}
+
+// A vector starts at an even column, so its thread has both halves of each byte.
+void GroupedMover::store_nibbles(int operand) {
+  out_.unrolled("j", program_.walk.vector);
+  out_.line("if (j % 2u == 0u && ", has_element(), ") store1(", element_address(operand), ", out",
+            operand, "[j / 8u] >> (j % 8u * 4u) & 0xffu);");
+  out_.close();
 }
 
 void GroupedMover::store_packed(int operand, const Reach& reach, const std::string& first,
@@ -245,14 +262,22 @@ void GroupedMover::store_packed(int operand, const Reach& reach, const std::stri
   out_.open("if (", packed.is_aligned(text("address", operand)), ")");
   packed.store(out_, words, first);
   out_.otherwise();
-  out_.unrolled("j", program_.walk.vector);
-  out_.line("store", packed.bytes, "(", each, ", ", packed.get(words, "j"), ");");
-  out_.close(3);
+  if (is_nibble(operand)) {
+    store_nibbles(operand);
+  } else {
+    out_.unrolled("j", program_.walk.vector);
+    out_.line("store", packed.element_bits / 8, "(", each, ", ", packed.get(words, "j"), ");");
+    out_.close();
+  }
+  out_.close(2);
 }
 
 void GroupedMover::store_vector(int operand) {
-  if (is_packed(operand))
+  if (is_packed(operand)) {
     store_packed(operand, reach(operand), address(operand, "x[r]"), element_address(operand));
+  } else if (is_nibble(operand)) {
+    store_nibbles(operand);
+  }
 }
 
 std::string GroupedMover::band_address(int operand, std::string_view column) const {

@@ -63,6 +63,7 @@ class GroupedMover {
   bool is_packed(int operand) const {
     return access(operand) == Access::Vector || is_repeated(operand);
   }
+  bool is_nibble(int operand) const { return program_.operands[operand].is_nibble(); }
   bool is_square() const { return units_.extents.height != 0; }
   std::string index(std::string_view value) const {
     return text("TO(", index_type(program_.walk), ", ", value, ")");
@@ -77,6 +78,7 @@ class GroupedMover {
   int open_loops(int operand);
   void load_elements(int operand);
   void load_vectors(int operand);
+  void store_nibbles(int operand);
   void store_packed(int operand, const Reach& reach, const std::string& first,
                     const std::string& each);
 

@@ -21,7 +21,8 @@ Enum parse(std::string_view what, std::string_view given, int count) {
 /// Each dtype has its own row, so none falls back on a row of zeros, and a float's fields fill it.
 constexpr bool is_table_sound() {
   for (int index = 0; const detail::DTypeFacts& row : detail::kDTypes) {
-    const bool is_filled = 1 + row.exponent_bits + row.mantissa_bits == row.bits;
+    const int sign_bits = row.mantissa_bits > 0 ? 1 : 0;
+    const bool is_filled = sign_bits + row.exponent_bits + row.mantissa_bits == row.bits;
     if (row.type != static_cast<DType>(index++) || is_filled != is_float(row.type)) return false;
   }
   return true;

@@ -6,7 +6,7 @@
 namespace lanewise {
 
 /// Refuses a value that is not one of the first `count`. The parts of `who` open the message, as in
-/// "cast: dtype is 17, but must be from 0 to 16".
+/// "cast: rounding is 7, but must be from 0 to 4".
 template <class Enum, class... Parts>
 void check_enum(Enum value, int count, const Parts&... who) {
   const int index = static_cast<int>(value);

@@ -5,6 +5,7 @@
 
 #include "core/backend.h"
 #include "core/enums.h"
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "core/text.h"
 #include "lanewise/error.h"
@@ -12,7 +13,8 @@
 namespace lanewise {
 namespace {
 
-Shape row_major(const Shape& shape) {
+Shape row_major(Shape shape, DType dtype) {
+  if (!shape.empty()) shape.back() = padded_width(shape.back(), dtype);
   Shape strides(shape.size(), 1);
   for (size_t d = shape.size(); d > 1; --d) {
     strides[d - 2] = strides[d - 1] * std::max<int64_t>(shape[d - 1], 1);
@@ -21,7 +23,7 @@ Shape row_major(const Shape& shape) {
 }
 
 std::byte* advance(void* data, int64_t elements, DType dtype) {
-  return static_cast<std::byte*>(data) + elements * size_of(dtype);
+  return static_cast<std::byte*>(data) + byte_offset(elements, dtype);
 }
 
 }  // namespace
@@ -41,9 +43,11 @@ Tensor::Tensor(void* data, DType dtype, Shape shape, Shape strides, Device devic
                           " are supported"));
   }
   if (!count_of(shape_)) throw ValueError(text("tensor: shape ", shape_, " is out of range"));
-  if (strides_.empty()) strides_ = row_major(shape_);
+  if (strides_.empty()) strides_ = row_major(shape_, dtype);
   const auto extent = strides_.size() == shape_.size() ? extent_of(shape_, strides_) : std::nullopt;
   if (!extent) throw ValueError(text("tensor: strides ", strides_, " do not fit shape ", shape_));
+  if (!can_lie(dtype, shape_, strides_))
+    throw ValueError(text("tensor: strides are ", strides_, ", but ", kPackingNeed));
   first_ = extent->first;
   end_ = extent->end;
 }
@@ -58,7 +62,7 @@ Tensor::Tensor(const void* data, DType dtype, Shape shape, Shape strides, Device
 Tensor Tensor::empty(Shape shape, DType dtype, Device device, Shape strides) {
   Tensor tensor(static_cast<void*>(nullptr), dtype, std::move(shape), std::move(strides), device);
   if (tensor.first_ < 0) throw ValueError(text("empty: strides ", tensor.strides_, " go backward"));
-  tensor.owner_ = runtime(device).allocate(std::max<int64_t>(tensor.end_, 1) * size_of(dtype));
+  tensor.owner_ = runtime(device).allocate(byte_end(std::max<int64_t>(tensor.end_, 1), dtype));
   tensor.data_ = tensor.owner_.get();
   return tensor;
 }
@@ -66,7 +70,7 @@ Tensor Tensor::empty(Shape shape, DType dtype, Device device, Shape strides) {
 Tensor Tensor::zeros(Shape shape, DType dtype, Device device, Shape strides) {
   constexpr int64_t kPiece = 1 << 22;
   Tensor tensor = empty(std::move(shape), dtype, device, std::move(strides));
-  const int64_t bytes = tensor.end_ * size_of(dtype);
+  const int64_t bytes = byte_end(tensor.end_, dtype);
   const std::vector<std::byte> zeros(std::min(bytes, kPiece));
   for (int64_t done = 0; done < bytes; done += kPiece) {
     runtime(device).upload(advance(tensor.data_, done, DType::UInt8), zeros.data(),
@@ -86,6 +90,10 @@ Tensor Tensor::as_strided(Shape shape, Shape strides, int64_t offset) const {
     throw ValueError(text("as_strided: shape ", view.shape_, ", strides ", view.strides_,
                           " and offset ", offset, " leave the tensor's memory"));
   }
+  if (is_nibble(dtype_) && offset % 2 != 0) {
+    throw ValueError(
+        text("as_strided: offset is ", offset, ", so the ", dtype_, " view starts inside a byte"));
+  }
   view.data_ = advance(data_, offset, dtype_);
   view.first_ = first_ - offset;
   view.end_ = end_ - offset;
@@ -100,7 +108,7 @@ Tensor Tensor::to(Device device, Stream stream) const {
   const Extent extent = extent_of(shape_, strides_).value_or(Extent{});
   const Tensor copy = empty({extent.end - extent.first}, dtype_, device);
   const std::byte* from = advance(data_, extent.first, dtype_);
-  const size_t bytes = copy.size() * size_of(dtype_);
+  const size_t bytes = byte_end(copy.size(), dtype_);
   if (bytes > 0 && device.is_host()) runtime(device_).download(copy.data_, from, bytes, stream);
   if (bytes > 0 && !device.is_host()) runtime(device).upload(copy.data_, from, bytes, stream);
   return copy.as_strided(shape_, strides_, -extent.first);

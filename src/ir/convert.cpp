@@ -8,6 +8,7 @@ namespace {
 // Through the bits, since a device that flushes would call a subnormal zero.
 Id is_nonzero(Graph& graph, Id x) {
   const DType type = graph[x].type;
+  if (is_exponent_only(type)) return graph.constant(DType::Bool, 1);
   const DType word = word_type(type);
   Id bits = to_word(graph, x);
   if (is_float(type) && float_format(type).has_negative_zero()) {

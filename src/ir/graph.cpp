@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/nibbles.h"
 #include "core/text.h"
 #include "lanewise/error.h"
 
@@ -168,6 +169,17 @@ std::vector<Id> rewrite(const Graph& from, std::span<const Id> roots,
   std::vector<Id> results;
   for (const Id root : roots) results.push_back(emitted[root]);
   return results;
+}
+
+bool reads_nibbles(const Graph& graph, Id id) {
+  const std::vector<bool> needed =
+      graph.needed_by(std::array{id}, [&](Id each) { return is_reduction(graph[each].op); });
+  for (; id >= 0; --id) {
+    const Node& node = graph[id];
+    if (needed[id] && node.op == Op::Argument && is_nibble(node.type) && !node.scope.is_scalar())
+      return true;
+  }
+  return false;
 }
 
 Graph pruned(const Graph& graph) {

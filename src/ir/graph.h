@@ -181,6 +181,9 @@ std::vector<Id> rewrite(const Graph& from, std::span<const Id> roots,
                         const std::function<Id(Id, const Node&)>& emit,
                         const std::function<bool(Id)>& stops = {});
 
+/// Whether a node is made from a tensor of nibbles, with no reduction between them.
+bool reads_nibbles(const Graph& graph, Id id);
+
 /// The graph without the nodes that no effect needs.
 Graph pruned(const Graph& graph);
 

@@ -36,7 +36,9 @@ struct OperandFormat {
   /// It has one element for each group of this size.
   Extents extents{};
 
-  int bytes() const { return bits / 8; }
+  /// Rounded up. Only a grouped program has operands of four bits: see core/nibbles.h.
+  int bytes() const { return (bits + 7) / 8; }
+  bool is_nibble() const { return bits == 4; }
 };
 
 /// How an operand's elements lie along the walk, in vectors of Walk::vector elements.

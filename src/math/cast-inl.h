@@ -8,6 +8,7 @@
 
 template <template <class> class V, class Word>
 V<Word> cast_to_bool(V<Word> bits, DType from) {
+  if (is_exponent_only(from)) return Word(1);
   if (is_float(from) && float_format(from).has_negative_zero()) {
     bits = bits & Word(float_format(from).magnitude_mask());
   }
@@ -30,6 +31,10 @@ V<Word> cast_from_float(V<Word> bits, CastSpec spec, V<uint32_t> noise) {
   }
   if constexpr (std::is_same_v<Word, uint32_t>) {
     if (spec.to == DType::BFloat16) return float32_to_bfloat16(bits, spec, noise);
+    if (is_exponent_only(spec.to)) return float32_to_e8m0(bits, spec, noise);
+    if (spec.to == DType::Float4E2M1FN && spec.rounding == Rounding::NearestEven) {
+      return float32_to_nearest_e2m1(bits);
+    }
     if (is_float(spec.to)) return float32_to_small_float(bits, spec, noise);
     if (is_exact(spec.to, DType::Int32)) return float32_to_integer(bits, spec, noise);
   }
@@ -52,6 +57,8 @@ V<To> cast_bits(V<From> bits, CastSpec spec, V<uint32_t> noise) {
   if (!is_float(spec.from) && !is_float(spec.to)) {
     return resize_word<To>(integer_to_integer(resize_word<Word>(bits), spec));
   }
+
+  if (is_float(spec.to) && !float_format(spec.to).has_nan()) spec.saturate = true;
 
   // Go by way of float32 wherever that adds no second rounding.
   if constexpr (std::is_same_v<From, uint32_t>) {

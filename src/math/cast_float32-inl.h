@@ -3,13 +3,19 @@
 
 inline constexpr uint32_t kFloat32Sign = 0x80000000u;
 inline constexpr uint32_t kFloat32Infinity = 0x7F800000u;
+/// 2^-127, which is subnormal in float32.
+inline constexpr uint32_t kSmallestE8M0 = 0x00400000u;
 
-/// From a float of 8 or 16 bits. Exact.
+/// From a float of at most 16 bits. Exact.
 template <template <class> class V>
 V<uint32_t> widen_to_float32(V<uint32_t> bits, DType type) {
   using U = V<uint32_t>;
   if (type == DType::BFloat16) return bits << 16u;
+  const U nan = uint32_t(float_format(DType::Float32).nan_code());
   const FloatFormat from = float_format(type);
+  if (from.is_exponent_only()) {
+    return select(bits == uint32_t(from.nan_code()), nan, max(bits << 23u, U(kSmallestE8M0)));
+  }
   const uint32_t padding = 23 - from.mantissa_bits;
   const uint32_t rebias = float32_bits_of(from, 0);
 
@@ -27,11 +33,10 @@ V<uint32_t> widen_to_float32(V<uint32_t> bits, DType type) {
   const V<float> subnormal = fma(normal, V<float>(2.0f), V<float>(-min_normal));
   const U magnitude = min(bit_cast<uint32_t>(normal), bit_cast<uint32_t>(subnormal));
   const U result = magnitude | ((bits << uint32_t(31 - from.sign_position())) & kFloat32Sign);
-  if (from.has_infinity()) return result;
+  if (from.has_infinity() || !from.has_nan()) return result;
 
   const U code = from.has_negative_zero() ? bits & uint32_t(from.magnitude_mask()) : bits;
-  return select(code == uint32_t(from.nan_code()),
-                U(uint32_t(float_format(DType::Float32).nan_code())), result);
+  return select(code == uint32_t(from.nan_code()), nan, result);
 }
 
 /// Clamps to [lowest, highest], which lie on either side of zero. NaN goes to one of them.
@@ -92,7 +97,38 @@ V<uint32_t> float32_magnitude_to_code(V<uint32_t> magnitude, FloatFormat to, Rou
   return select(noise_carries(units - convert<float>(whole), noise), code + 1u, code);
 }
 
-/// To float16 or a float of 8 bits.
+template <template <class> class V>
+V<uint32_t> float32_to_e8m0(V<uint32_t> bits, CastSpec spec, V<uint32_t> noise) {
+  using U = V<uint32_t>;
+  constexpr FloatFormat to = float_format(DType::Float8E8M0FNU);
+  // Stretch the top binade of the subnormals, so that it has a mantissa like any other.
+  const U magnitude = max(bits & ~kFloat32Sign, U(kSmallestE8M0));
+  U code = min(magnitude, (magnitude - kSmallestE8M0) << 1u);
+  if (spec.rounding == Rounding::NearestEven) code = code + 0x400000u;
+  if (spec.rounding == Rounding::Up) code = code + 0x7FFFFFu;
+  if (spec.rounding == Rounding::Stochastic) code = code + (noise >> 9u);
+  code = code >> 23u;
+  if (spec.saturate) code = min(code, U(uint32_t(to.largest_code())));
+  // In unsigned order, the NaNs and the negative values are those above infinity.
+  code = select(bits > kFloat32Infinity, U(uint32_t(to.nan_code())), code);
+  return select(bits == kFloat32Sign, U(0u), code);
+}
+
+/// As a function of the magnitude, the code is the lowest of four lines. Adding 2^23 rounds each.
+/// A GPU has twice the units for this arithmetic that it has for the bits of the general way.
+template <template <class> class V>
+V<uint32_t> float32_to_nearest_e2m1(V<uint32_t> bits) {
+  using U = V<uint32_t>;
+  const V<float> x = bit_cast<float>(bits);
+  const U below_two = bit_cast<uint32_t>(fma(abs(x), V<float>(2.0f), V<float>(0x1p23f)));
+  const U below_four = bit_cast<uint32_t>(abs(x) + (0x1p23f + 2));
+  const U above_four = bit_cast<uint32_t>(fma(abs(x), V<float>(0.5f), V<float>(0x1p23f + 4)));
+  const U largest = std::bit_cast<uint32_t>(0x1p23f + 7);
+  const U code = min(min(below_two, below_four), min(above_four, largest));
+  return select(x == x, (code & 7u) | ((bits >> 28u) & ~7u), U(0u));
+}
+
+/// To float16 or a narrower float with a sign.
 template <template <class> class V>
 V<uint32_t> float32_to_small_float(V<uint32_t> bits, CastSpec spec, V<uint32_t> noise) {
   using U = V<uint32_t>;
@@ -119,8 +155,10 @@ V<uint32_t> float32_to_small_float(V<uint32_t> bits, CastSpec spec, V<uint32_t> 
   if (directed && !spec.saturate) {
     code = select(bit_cast<int32_t>(magnitude) < int32_t(kFloat32Infinity), code, U(overflow));
   }
+  const U sign = bits >> uint32_t(31 - to.sign_position());
+  if (!to.has_nan()) return select(x == x, attach_sign(code, sign, to), U(nan));
   if (spec.saturate || to.has_infinity()) code = select(x == x, code, U(nan));
-  return attach_sign(code, bits >> uint32_t(31 - to.sign_position()), to);
+  return attach_sign(code, sign, to);
 }
 
 /// Rounds a float in int32's range. With `narrow` it is below 2^22, and only the low 22 bits of the

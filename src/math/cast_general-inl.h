@@ -135,9 +135,10 @@ V<Word> round_to_code(Unpacked<V, Word> x, CastSpec spec, V<uint32_t> noise) {
   const V<Signed> binade = max(x.exponent, V<Signed>(Signed(to.min_exponent())));
   const V<Signed> count = binade - x.exponent + Signed(kTopBitIndex<Word> - to.mantissa_bits);
   // The leading one adds the last step of the exponent, and a carry out of the mantissa one more.
-  const V<Word> code =
-      (bit_cast<Word>(binade - Signed(to.min_exponent())) << Word(to.mantissa_bits)) +
-      round_significand(x, bit_cast<Word>(count), spec.rounding, noise);
+  V<Word> code = (bit_cast<Word>(binade - Signed(to.min_exponent())) << Word(to.mantissa_bits)) +
+                 round_significand(x, bit_cast<Word>(count), spec.rounding, noise);
+  // Without a zero, the smallest value has code 0, and stands for all below it.
+  if (to.is_exponent_only()) code = max(code, V<Word>(Word(1))) - Word(1);
 
   V<Word> limit = Word(to.overflow_code());
   if (spec.saturate || spec.rounding == Rounding::TowardZero) {
@@ -158,10 +159,17 @@ V<Word> attach_sign(V<Word> code, V<Word> sign, FloatFormat format) {
   return code | (sign & Word(format.sign_bit()));
 }
 
+/// A format without a sign has only NaN for what is below zero.
+template <template <class> class V, class Word>
+V<Word> with_sign_of(Unpacked<V, Word> x, V<Word> code, FloatFormat format) {
+  if (!format.is_exponent_only()) return attach_sign(code, x.negative, format);
+  return select((x.negative & x.significand) == Word(0), code, V<Word>(Word(format.nan_code())));
+}
+
 template <template <class> class V, class Word>
 V<Word> integer_to_float(V<Word> bits, CastSpec spec, V<uint32_t> noise) {
   const Unpacked<V, Word> x = normalize_unpacked(unpack_integer(bits, spec.from));
-  return attach_sign(round_to_code(x, spec, noise), x.negative, float_format(spec.to));
+  return with_sign_of(x, round_to_code(x, spec, noise), float_format(spec.to));
 }
 
 /// From float32 or float64 to any other float or any integer.
@@ -179,6 +187,7 @@ V<Word> ieee_to_any(V<Word> bits, CastSpec spec, V<uint32_t> noise) {
   if (to.min_exponent() < from.min_exponent()) x = normalize_unpacked(x);
   const V<Word> from_infinity = Word(spec.saturate ? to.largest_code() : to.overflow_code());
   V<Word> code = select(magnitude == infinity, from_infinity, round_to_code(x, spec, noise));
-  code = select(magnitude > infinity, V<Word>(Word(to.nan_code())), code);
-  return attach_sign(code, x.negative, to);
+  const V<Word> nan = Word(to.nan_code());
+  if (!to.has_nan()) return select(magnitude > infinity, nan, with_sign_of(x, code, to));
+  return with_sign_of(x, select(magnitude > infinity, nan, code), to);
 }

@@ -24,7 +24,12 @@ struct FloatFormat {
   NonFinite non_finite;
 
   constexpr bool has_infinity() const { return non_finite == NonFinite::Ieee; }
-  constexpr bool has_negative_zero() const { return non_finite != NonFinite::NanNegativeZero; }
+  constexpr bool has_nan() const { return non_finite != NonFinite::None; }
+  /// Its values are the positive powers of two: no sign, no zero and no subnormals.
+  constexpr bool is_exponent_only() const { return mantissa_bits == 0; }
+  constexpr bool has_negative_zero() const {
+    return non_finite != NonFinite::NanNegativeZero && !is_exponent_only();
+  }
 
   constexpr int sign_position() const { return exponent_bits + mantissa_bits; }
   constexpr uint64_t sign_bit() const { return uint64_t{1} << sign_position(); }
@@ -34,15 +39,17 @@ struct FloatFormat {
   /// Infinity, or NaN where there is none. In every format it follows the largest finite value.
   constexpr uint64_t overflow_code() const {
     if (has_infinity()) return sign_bit() - min_normal_code();
-    return has_negative_zero() ? magnitude_mask() : sign_bit();
+    return non_finite == NonFinite::NanAllOnes ? magnitude_mask() : sign_bit();
   }
   constexpr uint64_t largest_code() const { return overflow_code() - 1; }
+  /// What a NaN becomes.
   constexpr uint64_t nan_code() const {
+    if (!has_nan()) return 0;
     return has_infinity() ? overflow_code() | min_normal_code() >> 1 : overflow_code();
   }
 
   /// The exponents of the normal values, without the bias.
-  constexpr int min_exponent() const { return 1 - bias; }
+  constexpr int min_exponent() const { return is_exponent_only() ? -bias : 1 - bias; }
   constexpr int max_exponent() const {
     return static_cast<int>(largest_code() >> mantissa_bits) - bias;
   }
@@ -52,6 +59,10 @@ struct FloatFormat {
 constexpr FloatFormat float_format(DType type) {
   const detail::DTypeFacts& facts = detail::facts_of(type);
   return {facts.exponent_bits, facts.mantissa_bits, facts.bias, facts.non_finite};
+}
+
+constexpr bool is_exponent_only(DType type) {
+  return is_float(type) && float_format(type).is_exponent_only();
 }
 
 /// The float32 bits of a normal code of a narrower format, read as a finite number.
@@ -86,6 +97,7 @@ constexpr IntegerRange integer_range(DType type) {
 
 /// Whether every value of `from` is a value of `to`.
 constexpr bool is_exact(DType from, DType to) {
+  if (is_exponent_only(to)) return from == to;
   if (!is_float(from)) {
     const IntegerRange source = integer_range(from);
     if (is_float(to)) return source.highest < 2 * float_format(to).min_normal_code();
@@ -98,6 +110,7 @@ constexpr bool is_exact(DType from, DType to) {
          source.max_exponent() <= target.max_exponent() &&
          source.min_exponent() - source.mantissa_bits >=
              target.min_exponent() - target.mantissa_bits &&
+         (target.has_negative_zero() || !source.has_negative_zero()) &&
          (target.has_infinity() || !source.has_infinity());
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <numeric>
 
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "core/threads.h"
 
@@ -174,6 +175,8 @@ void Arguments::check_entries() {
         fail<ValueError>(who(), " has shape ", shape_of(view), " and strides ", strides_of(view),
                          ", which are out of range");
       }
+      if (!can_lie(view.dtype, shape_of(view), strides_of(view)))
+        fail<ValueError>(who(), " has strides ", strides_of(view), ", but ", kPackingNeed);
       if (is_scalar(slot) && count_of(shape_of(view)) != 1) {
         fail<ValueError>(who(), " has shape ", shape_of(view), ", but must have one element");
       }

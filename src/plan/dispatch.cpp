@@ -5,6 +5,7 @@
 
 #include "codegen/flaws.h"
 #include "core/lock.h"
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "plan/units.h"
 
@@ -26,6 +27,16 @@ using Source = Field::Source;
   arguments.fail<TypeError>("computes in float64", lack);
 }
 
+/// Threads that take single elements of a row cannot share out its bytes.
+void refuse_written_nibbles(const Arguments& arguments, const Stage& stage, size_t position) {
+  const Graph& graph = stage.program.graph;
+  for (const Id id : graph.effects()) {
+    if (graph[id].op != Op::Store || !is_nibble(graph[id].type)) continue;
+    arguments.fail<ValueError>(arguments.label(stage.fields[graph[id].imm].index, position),
+                               " is float4_e2m1fn, so a block must be at least two elements wide");
+  }
+}
+
 }  // namespace
 
 void Dispatch::add(const Arguments& arguments, const Item& item, size_t set, Layout layout,
@@ -34,7 +45,10 @@ void Dispatch::add(const Arguments& arguments, const Item& item, size_t set, Lay
   for (size_t k = 0; k < stage_->fields.size(); ++k) {
     const auto& [source, index, window] = stage_->fields[k];
     uint64_t offset = 0;
-    if (k < layout.starts.size()) offset = layout.starts[k] * std::max(operands[k].bytes(), 1);
+    if (k < layout.starts.size()) {
+      const int64_t start = layout.starts[k];
+      offset = operands[k].is_nibble() ? start / 2 : start * std::max(operands[k].bytes(), 1);
+    }
     if (source == Source::Buffer) offset = parts[index].offset;
     if (source == Source::Position) offset = item.position;
     if (source == Source::Size) offset = item.shape.axis(index);
@@ -120,6 +134,10 @@ Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime) {
   const Program& own = stage_->program;
   walk_ = own.kind == Kind::Grouped ? choose_units(*stage_, layouts_, size_class_)
                                     : choose_walk(own, layouts_);
+  for (size_t item = 0; walk_.vector == 1 && item < entries_.size(); ++item) {
+    if (layouts_[item].sizes[0] > 1)
+      refuse_written_nibbles(arguments, *stage_, entries_[item].position);
+  }
   walk_.single = entries_.size() == 1;
   compile(arguments, runtime);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/nibbles.h"
 #include "core/shape.h"
 
 namespace lanewise {
@@ -48,6 +49,12 @@ bool has_fit(const View& view, Fit fit, const View& first) {
 /// The wider of two inputs, where one element counts for less than none.
 int64_t wider(int64_t a, int64_t b) {
   return a == 1 || b == 1 ? common_width(a, b) : std::max(a, b);
+}
+
+/// Nibbles are packed along the last axis, whatever the order of the models.
+Dimensions new_strides(const Dimensions& shape, DType dtype, std::span<const View> models) {
+  if (!is_nibble(dtype)) return strides_like(shape, models);
+  return strides_like(with_width(shape, padded_width(shape.axis(0), dtype)), {});
 }
 
 View view_of(const Dimensions& shape, const Dimensions& strides, DType dtype, Device device) {
@@ -197,11 +204,12 @@ void Item::describe_result(Arguments& arguments, int slot, const Result& result)
     const View like = arguments.entry(result.like, position).view;
     const Dimensions own(shape_of(like));
     return fresh.describe(
-        view_of(own, strides_like(own, {&like, 1}), result.dtype, arguments.device()));
+        view_of(own, new_strides(own, result.dtype, {&like, 1}), result.dtype, arguments.device()));
   }
   const Dimensions grid = grid_of(with_width(shape, result.width), result.domain.extents);
   const std::span models = result.domain == Scope::element() ? inputs_ : std::span<const View>();
-  fresh.describe(view_of(grid, strides_like(grid, models), result.dtype, arguments.device()));
+  fresh.describe(
+      view_of(grid, new_strides(grid, result.dtype, models), result.dtype, arguments.device()));
 }
 
 void Item::fit(Arguments& arguments, const Schedule& schedule, bool is_first) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "plan/interleaving.h"
 #include "plan/layout.h"
@@ -36,7 +37,8 @@ void MemoryCheck::plan(const Arguments& arguments, std::vector<Use> uses) {
                                 : Extent{};
       // Weights that are mapped from a file can start at any byte.
       const int alignment = view.device.is_host() && uses_[slot].by_element ? 1 : bytes;
-      spans_[slot].push_back({extent.first * bytes, extent.end * bytes, alignment});
+      spans_[slot].push_back(
+          {byte_offset(extent.first, view.dtype), byte_end(extent.end, view.dtype), alignment});
       if (!view.present() || !uses_[slot].written) continue;
       if (!view.writable)
         arguments.fail<ValueError>(arguments.entry_label(slot, i), " is read-only");
@@ -76,7 +78,7 @@ bool MemoryCheck::is_in_place(const Arguments& arguments, const Region& written,
   const View in = inputs[read.index].view;
   bool same = same_item && uses_[written.slot].by_element && uses_[read.slot].by_element &&
               outputs.word(written.index) == inputs.word(read.index) &&
-              size_of(out.dtype) == size_of(in.dtype);
+              detail::facts_of(out.dtype).bits == detail::facts_of(in.dtype).bits;
   for (int d = 0; same && d < out.rank; ++d) {
     const int64_t stride = stride_along(out, out.rank, d);
     same = stride == stride_along(in, out.rank, d) &&
@@ -91,8 +93,8 @@ void MemoryCheck::check_pair(const Arguments& arguments, const Region& written,
   if (is_apart || is_in_place(arguments, written, other)) return;
   const Slot& a = arguments[written.slot];
   const Slot& b = arguments[other.slot];
-  const Overlap found = overlap(a[written.index].view, a.word(written.index), b[other.index].view,
-                                b.word(other.index));
+  const Overlap found = overlap(WholeBytes(a[written.index].view).view(), a.word(written.index),
+                                WholeBytes(b[other.index].view).view(), b.word(other.index));
   if (found == Overlap::No) return;
   arguments.fail<ValueError>(arguments.entry_label(written.slot, written.index), verb(found),
                              arguments.entry_label(other.slot, other.index), ", and is written");
@@ -145,10 +147,12 @@ void MemoryCheck::check_interleaved(const Arguments& arguments) const {
   std::vector<Region> regions = written_;
   regions.insert(regions.end(), postponed_.begin(), postponed_.end());
   std::vector<PlacedTensor> tensors;
+  std::vector<WholeBytes> views;
   tensors.reserve(regions.size());
+  views.reserve(regions.size());
   for (const Region& region : regions) {
-    tensors.push_back(
-        {arguments[region.slot][region.index].view, region.begin, uses_[region.slot].written});
+    views.emplace_back(arguments[region.slot][region.index].view);
+    tensors.push_back({views.back().view(), region.begin, uses_[region.slot].written});
   }
   for_each_close_pair(tensors, [&](size_t written, size_t other) {
     check_pair(arguments, regions[written], regions[other]);

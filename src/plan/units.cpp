@@ -43,8 +43,8 @@ Access access_of(const Program& program, const Layout& item, int operand, int ve
   const int64_t stride = item.strides[0][operand];
   if (format.bits == 0) return Access::Gather;
   if (format.extents != Extents() || (stride == 0 && may_repeat)) return Access::Splat;
-  if (stride != 1 || item.sizes[0] % vector != 0 || vector * format.bytes() < 4)
-    return Access::Gather;
+  const bool is_too_short = vector * format.bits < (format.is_nibble() ? 8 : 32);
+  if (stride != 1 || item.sizes[0] % vector != 0 || is_too_short) return Access::Gather;
   for (int d = 1; d < item.rank(); ++d) {
     if (item.strides[d][operand] % vector != 0) return Access::Gather;
     may_repeat &= item.strides[d][operand] == 0;

@@ -39,7 +39,7 @@ Id in_steps(Graph& graph, const Node& node, Id x, Scope from) {
     return to == elements ? x : step(x, elements, to);
   }
   // What is known only in logical order cannot be cut into chunks of memory order.
-  const bool by_runs = to.is_scalar() && graph[x].is_grouped;
+  const bool by_runs = to.is_scalar() && (graph[x].is_grouped || reads_nibbles(graph, x));
   if (from == elements && (by_runs || to.extents.width == Extents::kWhole)) {
     from = Scope::group(by_runs ? Extents{kShortRun} : Extents::row());
     x = step(x, elements, from);

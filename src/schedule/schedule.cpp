@@ -12,6 +12,7 @@
 
 #include <tuple>
 
+#include "core/nibbles.h"
 #include "ir/lower.h"
 #include "schedule/kernel_cache.h"
 #include "schedule/lower_parts.h"
@@ -43,6 +44,10 @@ std::vector<Result> store_results(Trace& trace, std::span<const Output> outputs,
         results.emplace_back(Result{domain.scope, is_new ? fresh.dtype : trace.types[slot].dtype,
                                     like, value.present(), -1, domain.width});
     if (!value.present()) continue;
+    if (like >= 0 && (is_nibble(result.dtype) || is_exponent_only(result.dtype))) {
+      fail<TypeError>(trace.label(like), " has dtype ", result.dtype,
+                      ", which cannot hold a gradient; detach it");
+    }
 
     // In x + y both gradients are one tensor, as they are in PyTorch.
     const auto is_full_gradient = [&](const Result& each) {
@@ -275,9 +280,12 @@ class Scheduler {
       return has_terms(sink, Buffer::Holds::Chunks);
     };
     const auto is_banded = [&](const Sink& sink) { return has_terms(sink, Buffer::Holds::Bands); };
+    const auto needs_rows = [&](Id id) {
+      return graph_[id].is_grouped || is_nibble(graph_[id].type) || reads_nibbles(graph_, id);
+    };
     const auto needs_groups = [&](const Sink& sink) {
       return is_banded(sink) || sink.domain != Scope::element() ||
-             std::ranges::any_of(roots_of(sink), [&](Id id) { return graph_[id].is_grouped; });
+             std::ranges::any_of(roots_of(sink), needs_rows);
     };
     postpone_terms_of_used_columns(sinks);
     Stage stage{.round = sinks[0].round, .width = width_for(sinks)};

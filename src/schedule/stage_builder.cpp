@@ -1,5 +1,6 @@
 #include "schedule/stage_builder.h"
 
+#include "core/nibbles.h"
 #include "ir/convert.h"
 #include "ir/lower.h"
 #include "ir/machine_type.h"
@@ -7,6 +8,19 @@
 namespace lanewise {
 
 using Kind = Program::Kind;
+
+namespace {
+
+/// A part of a row of nibbles must start at a byte. One that is written must own its bytes.
+void check_nibbles(const Trace& trace, int slot, const Window& part, bool is_written) {
+  const bool ends_whole = part.count % 2 == 0 || part.start + part.count == part.whole;
+  const bool owns_bytes = (part.step == 1 || part.count <= 1) && ends_whole;
+  if (part.is_all() || (part.start % 2 == 0 && (owns_bytes || !is_written))) return;
+  fail<ValueError>(trace.label(slot), " is float4_e2m1fn, so a part of its rows cannot start or ",
+                   "end inside a byte");
+}
+
+}  // namespace
 
 bool holds(Extents unit, Extents group) {
   return group == unit || (is_short_run(group) && (unit.height == 0 || group.width <= unit.width));
@@ -132,6 +146,13 @@ Id StageBuilder::address_of(int slot, bool per_item) {
       traced_.leaf(Op::Argument, DType::UInt64, kAddressOf | slot, Scope::host(false)));
 }
 
+Id StageBuilder::read(Id address, DType type) {
+  if (!is_nibble(type)) return graph_.add(Op::Read, type, address);
+  const Id byte = to_word(graph_, graph_.add(Op::Read, DType::UInt8, address));
+  const Id mask = graph_.constant(DType::UInt32, element_mask(type));
+  return from_word(graph_, graph_.add(Op::And, DType::UInt32, byte, mask), type);
+}
+
 void StageBuilder::write(Id address, Id value) {
   graph_.add(Op::Write, graph_[value].type, address, value, graph_.constant(DType::Bool, 1));
 }
@@ -143,6 +164,13 @@ void StageBuilder::add(const Sink& sink) {
     const Field buffer{Source::Buffer, handover_.buffer_for(sink.kind, sink.node)};
     return sink.domain.is_scalar() ? write(field(buffer), value)
                                    : store(buffer, value, sink.domain);
+  }
+  if (is_nibble(graph_[value].type)) {
+    if (sink.domain != Scope::element()) {
+      fail<TypeError>(handover_.trace.label(sink.slot), " is float4_e2m1fn, which only elements ",
+                      "can be; cast a scalar or a reduction to another dtype");
+    }
+    check_nibbles(handover_.trace, sink.slot, sink.window, true);
   }
   if (!sink.domain.is_scalar() && sink.kind == Sink::Kind::Value) {
     return store({Source::Slot, sink.slot, sink.window}, value, sink.domain);
@@ -240,8 +268,9 @@ Id StageBuilder::leaf(const Node& node) {
     }
     case Op::Argument:
       find_or_add(reads, {Source::Slot, imm, window});
-      if (!node.scope.is_scalar()) return load({Source::Slot, imm, window}, node.type, node.scope);
-      return graph_.add(Op::Read, node.type, address_of(imm, node.scope.per_item));
+      if (node.scope.is_scalar()) return read(address_of(imm, node.scope.per_item), node.type);
+      if (is_nibble(node.type)) check_nibbles(handover_.trace, imm, window, false);
+      return load({Source::Slot, imm, window}, node.type, node.scope);
     default: return graph_.add(node);
   }
 }

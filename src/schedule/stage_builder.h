@@ -111,6 +111,7 @@ class StageBuilder {
   Id load(Field source, DType type, Scope scope);
   void store(Field target, Id value, Scope domain);
   Id address_of(int slot, bool per_item);
+  Id read(Id address, DType type);
   void write(Id address, Id value);
   void add_terms(Id reduction);
 

@@ -2,6 +2,7 @@
 #include <bit>
 #include <limits>
 
+#include "core/nibbles.h"
 #include "ir/convert.h"
 #include "ir/machine_type.h"
 #include "trace/trace.h"
@@ -121,7 +122,8 @@ Value to_integral(Value x, Rounding rounding) {
 Value has_minus(Value x) {
   if (!is_float(x.dtype())) return x < 0;
   constexpr std::array kSigned{DType::Int8, DType::Int16, DType::Int32, DType::Int64};
-  const bool is_given = x.parameter() >= 0;
+  const bool has_sign_on_top = !is_nibble(x.dtype()) && !is_exponent_only(x.dtype());
+  const bool is_given = x.parameter() >= 0 && has_sign_on_top;
   if (!is_given) x = cast(x, compute_type(x.dtype()));
   const Value is_set = bitcast(x, kSigned[std::countr_zero<unsigned>(size_of(x.dtype()))]) < 0;
   return is_given ? is_set : is_set & !isnan(x);

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "core/enums.h"
+#include "core/nibbles.h"
 #include "ir/convert.h"
 #include "ir/machine_type.h"
 #include "ir/traced.h"
@@ -52,6 +53,10 @@ Value cast(Value x, DType dtype, std::optional<Rounding> rounding, bool saturate
 
 Value bitcast(Value x, DType dtype) {
   check_enum(dtype, kDTypeCount, Trace::current().kernel, ": bitcast's dtype");
+  if (is_nibble(x.dtype()) != is_nibble(dtype)) {
+    refuse_dtype(x, text("a bitcast to ", dtype, " needs a type of ", detail::facts_of(dtype).bits,
+                         " bits"));
+  }
   if (size_of(x.dtype()) != size_of(dtype)) {
     refuse_dtype(x, text("a bitcast to ", dtype, " needs a type of ", size_of(dtype), " bytes"));
   }

@@ -41,6 +41,8 @@ Layout layout(DType type) {
     case DType::Float8E5M2: return {2, 0x1p-16, 57344, true, true};
     case DType::Float8E4M3FNUZ: return {3, 0x1p-10, 240, false, false};
     case DType::Float8E5M2FNUZ: return {2, 0x1p-17, 57344, false, false};
+    case DType::Float8E8M0FNU: return {0, 0x1p-127, 0x1p127, false, false};
+    case DType::Float4E2M1FN: return {1, 0.5, 6, false, true};
     case DType::Float16: return {10, 0x1p-24, 65504, true, true};
     case DType::BFloat16: return {7, 0x1p-133, 0x1.FEp127, true, true};
     case DType::Float32: return {23, 0x1p-149, 0x1.FFFFFEp127, true, true};
@@ -48,11 +50,12 @@ Layout layout(DType type) {
   }
 }
 
-int width(DType type) { return 8 * size_of(type); }
+int width(DType type) { return type == DType::Float4E2M1FN ? 4 : 8 * size_of(type); }
 uint64_t low_bits(uint64_t x, int count) { return count < 64 ? x % (uint64_t{1} << count) : x; }
 
 Real decode(uint64_t bits, DType type) {
   if (type == DType::Bool) return bits != 0;
+  if (type == DType::Float8E8M0FNU) return bits == 255 ? kNan : std::ldexp(1.0L, int(bits) - 127);
   const bool negative = bits >> (width(type) - 1);
   if (!is_float(type))
     return bits - (is_signed(type) && negative ? std::ldexp(1.0L, width(type)) : 0);
@@ -100,6 +103,8 @@ Real reference(Real x, CastSpec spec, uint32_t noise) {
   const Real y = std::isfinite(x) ? round_finite(x, spec, noise) : x;
   if (is_float(spec.to)) {
     const Layout f = layout(spec.to);
+    if (spec.to == DType::Float8E8M0FNU && x < f.smallest) return x < 0 ? kNan : f.smallest;
+    if (spec.to == DType::Float4E2M1FN) return std::isnan(y) ? 0 : std::clamp<Real>(y, -6, 6);
     if (y == 0 && !f.negative_zero) return 0;
     if (!(std::fabs(y) > f.largest)) return y;
     const bool finite = spec.saturate || (std::isfinite(x) && truncates(x, spec.rounding));
@@ -136,7 +141,7 @@ std::vector<uint64_t> samples(DType type) {
     }
   };
   if (size_of(type) == 1) {
-    for (uint64_t bits = 0; bits < 256; ++bits) all.push_back(bits);
+    for (uint64_t bits = 0; bits >> width(type) == 0; ++bits) all.push_back(bits);
   } else if (is_float(type)) {
     const int mantissa = layout(type).mantissa;
     const int exponents = 1 << (width(type) - 1 - mantissa);

@@ -21,6 +21,9 @@ ROOT = Path(__file__).parents[2]
 THINNED_SWEEP = [
     "cast/float32/*float16/",
     "cast/float32/float8_e4m3fn/",
+    "cast/float32/float8_e8m0fnu/",
+    "cast/float32/float4_e2m1fn/",
+    "cast/float4_e2m1fn/bfloat16/",
     "cast/float32/int8/",
     "cast/float16/float32/",
     "cast/float8_e5m2/bfloat16/",
@@ -52,9 +55,11 @@ def test_the_quick_sweep_passes(verify, device):
     reports = verify("--quick", "--json", "--device", device)
     by_name = {report["name"]: report for report in reports}
     assert len(by_name) == len(reports)
-    assert sum(name.startswith("cast/") for name in by_name) == 17 * 17 * 5 * 2
+    assert sum(name.startswith("cast/") for name in by_name) == 19 * 19 * 5 * 2
     assert sum(name.startswith("group/") for name in by_name) == 14
-    assert all(report["passed"] and report["checked"] >= 256 for report in reports)
+    assert all(report["passed"] for report in reports)
+    for name, report in by_name.items():
+        assert report["checked"] >= (16 if name.startswith("cast/float4") else 256)
     coverage = [by_name[f"relu/float{bits}"]["coverage"] for bits in (16, 32, 64)]
     assert coverage == ["exhaustive", "thinned", "sampled"]
     assert ("gelu/float64" in by_name) == has_float64(device)

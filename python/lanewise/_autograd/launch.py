@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lanewise import _core
+from lanewise import _core, _interop
 from lanewise._autograd import operator
 from lanewise._autograd.arguments import entry, flatten
 from lanewise._autograd.outline import item_shape, outline_of, result_shape
@@ -31,6 +31,8 @@ class Trace:
         self.outline = outline_of(formula, arguments, out, skip_if)
 
     def without_values(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dtype == torch.float4_e2m1fn_x2:  # whose rows cannot repeat a byte
+            return x
         return x.new_empty_strided(x.shape, (0,) * x.ndim)
 
     def layout(self, item: int) -> torch.Tensor:
@@ -60,8 +62,11 @@ class Trace:
         return results
 
     def _empty(self, shape: Sequence[Any], order: Sequence[int], dtype: str) -> torch.Tensor:
+        if dtype == _interop.FLOAT4:
+            *outer, width = shape or (1,)
+            shape, order = (*outer, (width + 1) // 2), range(len(outer) + 1)
         return torch.empty_permuted(
-            shape, tuple(order), dtype=getattr(torch, dtype), device=self._device
+            shape, tuple(order), dtype=_interop.torch_dtype(dtype), device=self._device
         )
 
     def _new(self, recipe: dict[str, Any], item: int) -> Any:

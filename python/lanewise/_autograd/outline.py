@@ -22,10 +22,21 @@ def _sample(number: Any) -> Any:
     return 2 if number.node.hint is None else number.node.hint
 
 
+def _shape(x: torch.Tensor) -> Any:
+    """In the engine's elements, of which PyTorch's float4 holds two."""
+    if x.dtype != torch.float4_e2m1fn_x2:
+        return x.shape
+    *outer, pairs = x.shape or (1,)
+    return (*outer, 2 * pairs)
+
+
 def _described(x: Any) -> Any:
     if not isinstance(x, torch.Tensor):
         return _sample(x)
-    return _core.Described(list(map(_sample, x.shape)), list(map(_sample, x.stride())), x.dtype)
+    strides = list(map(_sample, x.stride()))
+    if x.dtype == torch.float4_e2m1fn_x2:
+        strides = [2 * stride for stride in strides[:-1]] + [1]
+    return _core.Described(list(map(_sample, _shape(x))), strides, x.dtype)
 
 
 def outline_of(
@@ -39,7 +50,7 @@ def outline_of(
 
 def item_shape(outline: _core.Outline, arguments: list[Any], item: int) -> Any:
     inputs = (entry(arguments[slot], item) for slot in outline.inputs(item))
-    shapes = [x.shape for x in inputs if isinstance(x, torch.Tensor)]
+    shapes = [_shape(x) for x in inputs if isinstance(x, torch.Tensor)]
     if not outline.has_parts(item):
         return torch.broadcast_shapes(*shapes)
     # The engine has planned for these very widths, and int() makes a compiler guard on them.

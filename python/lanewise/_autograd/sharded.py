@@ -78,11 +78,24 @@ def _shard_of(x: Any) -> Any:
     return shard.reshape(local_shape(x)) if shard.numel() == 0 else shard
 
 
+def _refuse_float4(name: str, outline: _core.Outline, leaves: list[Any]) -> None:
+    """Its elements are pairs, and a shard might end inside one."""
+    dtypes = [_interop.dtype_name(x.dtype) for x in leaves if isinstance(x, torch.Tensor)]
+    dtypes += [
+        outline.recipe(result, item).get("dtype", "")
+        for result in range(outline.results)
+        for item in range(outline.items if outline.is_list(result) else 1)
+    ]
+    if _interop.FLOAT4 in dtypes:
+        raise TypeError(f"{name}: takes no {_interop.FLOAT4} with DTensors; call it on to_local()")
+
+
 def apply(
     formula: _core.Formula, arguments: list[Any], out: Sequence[Any], skip_if: Any
 ) -> list[Any]:
     """As `calls.apply`."""
     call = ShardedCall(formula, arguments, out, skip_if)
+    _refuse_float4(formula.name, call.outline, flatten([*arguments, *out])[0])
 
     def local(x: Any, slot: int, item: int | None) -> Any:
         if isinstance(x, (list, tuple)):

@@ -49,6 +49,7 @@ Node detour(Graph& graph, Node cast) {
   if (is_narrow(from) || (from == DType::Float32 && (is_narrow(to) || to == DType::Int32))) {
     return cast;
   }
+  if (is_exponent_only(to)) return cast;  // it tells -0 from what float32 would round to that
   Id& x = cast.in[0];
   const bool is_random = rounding == Rounding::Stochastic;
   if (is_float(from) && is_integer(to)) {

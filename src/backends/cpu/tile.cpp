@@ -1,11 +1,14 @@
 #include "backends/cpu/tile.h"
 
+#include "core/nibbles.h"
+
 namespace lanewise::cpu {
 
 TileOperand::TileOperand(const Program& program, const uint64_t* item, int operand,
                          const Tile& tile)
     : address_(item[Program::field_word(operand)]),
       bytes_(program.operands[operand].bytes()),
+      is_nibble_(program.operands[operand].is_nibble()),
       rows_(tile.rows) {
   const Extents extents = program.operands[operand].extents;
   const auto* const words = reinterpret_cast<const int64_t*>(item);
@@ -29,6 +32,7 @@ TileOperand::TileOperand(const Program& program, const uint64_t* item, int opera
 }
 
 std::byte* TileOperand::direct() const {
+  if (is_nibble_) return nullptr;
   const bool is_dense =
       (stride_ == 1 || values_ == 1) && (rows_ == 1 || (row_stride_ == values_ && height_ == 0));
   // Steps take whole packs of aligned elements.
@@ -36,8 +40,29 @@ std::byte* TileOperand::direct() const {
   return pointer(address_ + offset_ * bytes_);
 }
 
+// In the buffer each has a byte. A tile of a stored tensor starts at an even column, and ends at
+// one or with the row.
+template <bool kToTensor>
+void TileOperand::transfer_nibbles(uint8_t* buffer) const {
+  auto* const tensor = reinterpret_cast<uint8_t*>(pointer(address_));
+  const bool is_one_run = height_ == 0 && stride_ == 1 && row_stride_ == values_;
+  const int64_t count = is_one_run ? rows_ * values_ : values_;
+  for (int64_t row = 0; row < (is_one_run ? 1 : rows_); ++row, buffer += count) {
+    const int64_t first = row_offset(row);
+    if (kToTensor) {
+      pack_nibbles(buffer, tensor + first / 2, count);
+    } else if (stride_ == 1 && first % 2 == 0) {
+      unpack_nibbles(tensor + first / 2, buffer, count);
+    } else {
+      for (int64_t i = 0, at = first; i < count; ++i, at += stride_)
+        buffer[i] = tensor[at >> 1] >> (at & 1) * 4 & 15;
+    }
+  }
+}
+
 template <bool kToTensor>
 void TileOperand::transfer(std::byte* buffer, int64_t first_row) const {
+  if (is_nibble_) return transfer_nibbles<kToTensor>(reinterpret_cast<uint8_t*>(buffer));
   with_size(bytes_, [&]<class T>(T) {
     auto* const values = reinterpret_cast<T*>(buffer);
     const auto at = [&](int64_t row) { return pointer(address_ + row_offset(row) * sizeof(T)); };

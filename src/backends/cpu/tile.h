@@ -41,9 +41,12 @@ class TileOperand {
   }
   template <bool kToTensor>
   void transfer(std::byte* buffer, int64_t first_row) const;
+  template <bool kToTensor>
+  void transfer_nibbles(uint8_t* buffer) const;
 
   uint64_t address_;
   int bytes_;
+  bool is_nibble_;
   /// The log2 of the tile's rows that share an element.
   int height_;
   int64_t rows_;

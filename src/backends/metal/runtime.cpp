@@ -7,6 +7,7 @@
 #include "backends/compiled.h"
 #include "backends/metal/calls.h"
 #include "backends/metal/dialect.h"
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "core/text.h"
 #include "lanewise/error.h"
@@ -202,8 +203,11 @@ Tensor tensor(void* buffer, size_t offset, DType dtype, Shape shape, Shape strid
 
   const std::shared_ptr<void> held = runtime_of(device, "tensor").buffers().hold(given);
   const Tensor described(held.get(), dtype, std::move(shape), std::move(strides), device);
-  const auto elements = static_cast<int64_t>(given->length() / size_of(dtype));
-  const auto start = static_cast<int64_t>(std::min(offset, given->length() + 8) / size_of(dtype));
+  const auto elements_in = [&](size_t bytes) {
+    return static_cast<int64_t>(is_nibble(dtype) ? 2 * bytes : bytes / size_of(dtype));
+  };
+  const int64_t elements = elements_in(given->length());
+  const int64_t start = elements_in(std::min(offset, given->length() + 8));
   const Extent extent = extent_of(described.shape(), described.strides()).value_or(Extent{});
   if (start + extent.first < 0 || start + extent.end > elements) {
     refuse("shape ", described.shape(), ", strides ", described.strides(), " and offset ", offset,

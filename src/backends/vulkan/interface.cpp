@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "backends/vulkan/runtime.h"
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "core/text.h"
 #include "lanewise/error.h"
@@ -50,9 +51,10 @@ Tensor tensor(Device device, BufferOffset place, DType dtype, Shape shape, Shape
   }
   const Tensor layout(static_cast<void*>(nullptr), dtype, std::move(shape), std::move(strides));
   const Extent extent = extent_of(layout.shape(), layout.strides()).value();
-  const VkDeviceSize before = -extent.first * size;
-  std::shared_ptr<void> bytes = runtime.borrow({place.buffer, place.offset - before},
-                                               before + extent.end * size, std::move(owner));
+  const VkDeviceSize before = byte_offset(-extent.first, dtype);
+  std::shared_ptr<void> bytes =
+      runtime.borrow({place.buffer, place.offset - before}, before + byte_end(extent.end, dtype),
+                     std::move(owner));
   void* const data = reinterpret_cast<void*>(address_of(bytes.get()) + before);
   return {data, dtype, layout.shape(), layout.strides(), device, std::move(bytes)};
 }

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 
+#include "core/nibbles.h"
 #include "core/text.h"
 #include "lanewise/lanewise.h"
 #include "ops/registry.h"
@@ -46,7 +47,7 @@ void randomize(Tensors tensors, int seed) {
 
 int64_t bytes_of(std::initializer_list<Tensor> tensors) {
   int64_t bytes = 0;
-  for (const Tensor& tensor : tensors) bytes += tensor.size() * size_of(tensor.dtype());
+  for (const Tensor& tensor : tensors) bytes += byte_end(tensor.size(), tensor.dtype());
   return bytes;
 }
 

@@ -3,6 +3,7 @@
 
 #include "codegen/flaws.h"
 #include "core/backend.h"
+#include "core/nibbles.h"
 #include "ir/convert.h"
 #include "ir/lower.h"
 #include "lanewise/cast.h"
@@ -26,7 +27,7 @@ std::string implementation(const Cast& cast, const Runtime& device) {
   const Id y =
       to_memory(graph, convert(graph, x, cast.to, cast.rounding, cast.saturate, noise), cast.to);
   graph.add({Op::Store, graph[y].type, {y, kNone, kNone}, 1});
-  graph = tabulate(graph);
+  if (!is_nibble(cast.from) && !is_nibble(cast.to)) graph = tabulate(graph);
   if (graph.contains(Op::Lookup)) return "table";
 
   const Flaws flaws = device.flaws() != nullptr ? *device.flaws() : Flaws();
@@ -112,7 +113,7 @@ Sweep strict(Sweep sweep) {
 void add_bitcasts(Catalogue& catalogue, DType from) {
   std::vector<Sweep> sweeps;
   for (const DType to : all_dtypes()) {
-    if (size_of(to) != size_of(from) || to == DType::Bool) continue;
+    if (size_of(to) != size_of(from) || to == DType::Bool || is_nibble(to)) continue;
     const Sweep sweep = strict(bitcast_sweep(from, to, {}));
     if (catalogue.wants(sweep.name)) sweeps.push_back(sweep);
   }
@@ -137,7 +138,7 @@ void add_casts(Catalogue& catalogue) {
 
 void add_bit_moves(Catalogue& catalogue) {
   for (const DType from : all_dtypes()) {
-    if (from != DType::Bool) add_bitcasts(catalogue, from);
+    if (from != DType::Bool && !is_nibble(from)) add_bitcasts(catalogue, from);
   }
   const auto add = [&](const Sweep& sweep, const Operation& operation) {
     if (catalogue.wants(sweep.name)) add_sweeps(catalogue, {strict(sweep)}, operation);

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/nibbles.h"
+#include "ir/convert.h"
 #include "tools/verify/format.h"
+#include "trace/trace.h"
 
 namespace lanewise::verify {
 namespace {
@@ -12,6 +15,11 @@ namespace {
 Value folded_bits(Value result) {
   constexpr std::array kWords{DType::UInt8, DType::UInt16, DType::UInt32, DType::UInt64};
   const Format& format = format_of(result.dtype());
+  if (is_nibble(format.type)) {  // which has no integer type to be bitcast to
+    Graph& graph = current_graph();
+    return cast(lanewise::value_of(to_word(graph, to_memory(graph, result.node(), format.type))),
+                DType::UInt64);
+  }
   const bool is_wide = size_of(format.type) == 8;
   const DType word = kWords[std::countr_zero<unsigned>(size_of(format.type))];
   Value bits = cast(bitcast(result, word), is_wide ? DType::UInt64 : DType::UInt32);

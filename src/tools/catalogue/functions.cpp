@@ -1,5 +1,7 @@
 // The cases of activations and elementary functions, through the kernels that users' calls run.
 #include "tools/verify/functions.h"
+#include "core/nibbles.h"
+#include "math/format.h"
 #include "ops/registry.h"
 #include "tools/catalogue/jobs.h"
 
@@ -114,7 +116,9 @@ Value apply(const Call& call, Value x, Value y) {
 void add_functions(Catalogue& catalogue) {
   for (const Call& call : all_calls()) {
     for (const DType type : all_dtypes()) {
-      if (is_float(type)) add_function(catalogue, call, type);
+      // These two hold a block's scale and codes, and nobody computes in them.
+      if (is_float(type) && !is_exponent_only(type) && !is_nibble(type))
+        add_function(catalogue, call, type);
     }
   }
   add_hard_powers(catalogue, DType::Float32);

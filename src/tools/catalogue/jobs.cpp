@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "core/backend.h"
+#include "core/nibbles.h"
 #include "tools/verify/thread_pool.h"
 
 namespace lanewise::verify {
@@ -97,23 +99,34 @@ class Mirror {
 
   Tensor of(size_t slot, const void* host, DType dtype, size_t count) {
     const Shape shape{static_cast<int64_t>(count)};
-    if (device_.is_host()) return {const_cast<void*>(host), dtype, shape};
-    if (slot == memory_.size()) memory_.push_back(Tensor::empty(shape, dtype, device_));
+    if (is_shared(dtype)) return {const_cast<void*>(host), dtype, shape};
+    if (!memory_.contains(slot)) memory_[slot] = Tensor::empty(shape, dtype, device_);
     return memory_[slot].as_strided(shape, {1});
   }
 
   void upload(const Tensor& to, const void* host) const {
-    if (!device_.is_host()) runtime(device_).upload(to.data(), host, bytes(to), {});
+    if (is_shared(to.dtype())) return;
+    if (!is_nibble(to.dtype())) return runtime(device_).upload(to.data(), host, bytes(to), {});
+    std::vector<uint8_t> packed(bytes(to));
+    pack_nibbles(static_cast<const uint8_t*>(host), packed.data(), to.size());
+    runtime(device_).upload(to.data(), packed.data(), packed.size(), {});
   }
   void download(void* host, const Tensor& from) const {
-    if (!device_.is_host()) runtime(device_).download(host, from.data(), bytes(from), {});
+    if (is_shared(from.dtype())) return;
+    if (!is_nibble(from.dtype()))
+      return runtime(device_).download(host, from.data(), bytes(from), {});
+    std::vector<uint8_t> packed(bytes(from));
+    runtime(device_).download(packed.data(), from.data(), packed.size(), {});
+    unpack_nibbles(packed.data(), static_cast<uint8_t*>(host), from.size());
   }
 
  private:
-  static size_t bytes(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype()); }
+  static size_t bytes(const Tensor& tensor) { return byte_end(tensor.size(), tensor.dtype()); }
+  /// The verifier's arrays give each nibble a byte.
+  bool is_shared(DType dtype) const { return device_.is_host() && !is_nibble(dtype); }
 
   Device device_;
-  std::vector<Tensor> memory_;
+  std::map<size_t, Tensor> memory_;
 };
 
 }  // namespace

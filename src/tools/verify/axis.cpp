@@ -55,14 +55,16 @@ Axis::Axis(const Range& range)
 }
 
 uint64_t Axis::rank_of(Bits bits) const {
-  if (!is_float(type())) return is_signed(type()) ? bits ^ format_.sign : bits;
+  if (!is_float(type()) || format_.is_exponent())
+    return is_signed(type()) ? bits ^ format_.sign : bits;
   if (bits < format_.sign) return bits + format_.sign;
   const bool no_minus_zero = format_.specials == Specials::NanForMinusZero;
   return (format_.mask - bits + no_minus_zero) & ~format_.sign;
 }
 
 Bits Axis::with_rank(uint64_t rank) const {
-  if (!is_float(type())) return is_signed(type()) ? rank ^ format_.sign : rank;
+  if (!is_float(type()) || format_.is_exponent())
+    return is_signed(type()) ? rank ^ format_.sign : rank;
   if (rank >= format_.sign) return rank - format_.sign;
   const bool no_minus_zero = format_.specials == Specials::NanForMinusZero;
   return format_.mask - rank + no_minus_zero;

@@ -27,7 +27,10 @@ Cast representative(Cast cast) {
   const bool saturates = is_float(cast.from) ? is_float(cast.to) : !fits && !to_bool;
   const bool rounds = is_float(cast.to) ? cast.to != DType::Float64 && cast.to != cast.from
                                         : is_float(cast.from) && !to_bool;
-  if (!saturates) cast.saturate = false;
+  // Nothing saturates toward a missing sign, and everything where there is no other way.
+  const bool is_moot = (format_of(cast.to).is_exponent() && !is_float(cast.from)) ||
+                       (is_float(cast.to) && format_of(cast.to).specials == Specials::None);
+  if (!saturates || is_moot) cast.saturate = false;
   if (!rounds) cast.rounding = Rounding::NearestEven;
   return cast;
 }

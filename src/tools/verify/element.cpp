@@ -67,7 +67,10 @@ const Limits& limits_of(DType type) {
     for (int i = 0; i < kDTypeCount; ++i) {
       const Format& f = format_of(static_cast<DType>(i));
       const Real largest = value_of({f.type, f.largest});
-      const Real lowest = is_float(f.type) ? -largest : is_signed(f.type) ? -largest - 1 : 0;
+      const Real lowest = f.is_exponent()     ? value_of({f.type, 0})
+                          : is_float(f.type)  ? -largest
+                          : is_signed(f.type) ? -largest - 1
+                                              : 0;
       all[i] = {lowest, largest, std::ldexp(Real{1}, f.min_exponent)};
     }
     return all;

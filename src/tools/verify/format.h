@@ -14,12 +14,15 @@ enum class Specials : uint8_t {
 
 struct Format {
   DType type;
-  Bits sign;  // The top bit, in unsigned types too.
+  Bits sign;  // The top bit, in unsigned types too. For an unsigned float, the one above it.
   Bits mask;
   Bits largest;  // The bits of the largest finite value.
   Specials specials = Specials::None;
   int mantissa_bits = 0;
   int min_exponent = 0;  // Of a normal number.
+
+  /// Its values are the positive powers of two.
+  constexpr bool is_exponent() const { return type == DType::Float8E8M0FNU; }
 
   constexpr Bits nan() const { return specials == Specials::NanForMinusZero ? sign : sign - 1; }
 
@@ -37,7 +40,7 @@ struct Format {
   }
 
   constexpr bool is_subnormal(Bits bits) const {
-    return (bits & ~sign) != 0 && (bits & ~sign) >> mantissa_bits == 0;
+    return !is_exponent() && (bits & ~sign) != 0 && (bits & ~sign) >> mantissa_bits == 0;
   }
 };
 
@@ -58,6 +61,8 @@ constexpr Format describe(DType type) {
     case DType::Float8E5M2: return floating(2, 15, 0x7B, Specials::Ieee);
     case DType::Float8E4M3FNUZ: return floating(3, 8, 0x7F, Specials::NanForMinusZero);
     case DType::Float8E5M2FNUZ: return floating(2, 16, 0x7F, Specials::NanForMinusZero);
+    case DType::Float8E8M0FNU: return {type, 0x100, 0xFF, 0xFE, Specials::NanOnly, 0, -127};
+    case DType::Float4E2M1FN: return {type, 0x8, 0xF, 0x7, Specials::None, 1, 0};
     case DType::Int8:
     case DType::Int16:
     case DType::Int32:

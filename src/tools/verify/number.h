@@ -30,6 +30,7 @@ inline Number decode(const Format& format, Bits bits) {
   }
   if (format.is_nan(bits)) return {Number::NaN};
   if (format.is_infinite(bits)) return {Number::Infinite, negative};
+  if (format.is_exponent()) return {Number::Finite, false, 1, int(bits) + format.min_exponent};
 
   const uint64_t one = uint64_t{1} << format.mantissa_bits;
   const uint64_t mantissa = bits & (one - 1);
@@ -79,10 +80,10 @@ inline Bits encode_float(const Number& x, const Format& to, Rounding rounding, b
   const Bits sign = x.negative ? to.sign : 0;
   auto zero = [&] { return to.specials == Specials::NanForMinusZero ? 0 : sign; };
   auto overflow = [&] {
-    if (saturate) return sign | to.largest;
+    if (saturate || to.specials == Specials::None) return sign | to.largest;
     return to.specials == Specials::Ieee ? sign | (to.largest + 1) : to.nan();
   };
-  if (x.kind == Number::NaN) return to.nan();
+  if (x.kind == Number::NaN) return to.specials == Specials::None ? 0 : to.nan();
   if (x.kind == Number::Infinite) return overflow();
   if (x.significand == 0) return zero();
 
@@ -97,10 +98,24 @@ inline Bits encode_float(const Number& x, const Format& to, Rounding rounding, b
   return truncates(rounding, x.negative) ? sign | to.largest : overflow();
 }
 
+/// A tie goes up: to two units of its binade, which is the even count.
+inline Bits encode_exponent(const Number& x, const Format& to, Rounding rounding, bool saturate,
+                            uint32_t noise) {
+  if (x.kind == Number::Finite && x.significand == 0) return 0;
+  if (x.kind == Number::NaN || x.negative) return to.nan();
+  if (x.kind == Number::Infinite) return saturate ? to.largest : to.nan();
+  if (x.binade() < to.min_exponent) return 0;
+  const bool doubles = round_to_units(x, x.binade(), rounding, noise) == 2;
+  const Bits code = x.binade() + doubles - to.min_exponent;
+  if (code <= to.largest) return code;
+  return saturate || truncates(rounding, false) ? to.largest : to.nan();
+}
+
 inline Bits encode(const Number& x, const Format& to, Rounding rounding, bool saturate,
                    uint32_t noise) {
   if (to.type == DType::Bool) return x.kind != Number::Finite || x.significand != 0;
   if (is_integer(to.type)) return encode_integer(x, to, rounding, saturate, noise);
+  if (to.is_exponent()) return encode_exponent(x, to, rounding, saturate, noise);
   return encode_float(x, to, rounding, saturate, noise);
 }
 

@@ -43,7 +43,7 @@ void cast_array(const Cast& cast, const void* inputs, void* results, size_t coun
 }
 
 Element bitcast(Element input, DType to) {
-  if (size_of(input.type) != size_of(to)) {
+  if (format_of(input.type).mask != format_of(to).mask) {
     throw std::invalid_argument("bitcast: " + std::string(lanewise::name(input.type)) + " and " +
                                 std::string(lanewise::name(to)) + " differ in size");
   }
