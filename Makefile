@@ -22,7 +22,7 @@ APT_TEST += mesa-vulkan-drivers vulkan-validationlayers
 # DLPack's header.
 PIP_BUILD := apache-tvm-ffi>=0.1.16 nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.10
 PIP_MODEL := transformers>=4.56
-PIP_TEST := pytest mypy==2.5.0 cloudpickle expecttest gfloat onnx $(PIP_MODEL) accelerate lightning peft trl
+PIP_TEST := pytest mypy==2.5.0 cloudpickle expecttest gfloat gguf torchao onnx $(PIP_MODEL) accelerate lightning peft trl
 PIP_LINT := clang-format==14.0.6 clang-tidy==23.1.7 mypy==2.5.0 ruff==0.17.8
 
 BIN := $(abspath $(VENV))/bin

@@ -3,6 +3,7 @@
 
 #include "lanewise/activations.h"
 #include "lanewise/backward.h"
+#include "lanewise/blocks.h"
 #include "lanewise/cast.h"
 #include "lanewise/device.h"
 #include "lanewise/dtype.h"

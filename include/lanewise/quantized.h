@@ -36,7 +36,7 @@ class Quantization {
   };
 
   /// Refuses, in the name of `operation`, a scale that is not positive and finite in float32 and a
-  /// zero point outside `dtype`. To read tensors it waits for `stream`; they are not checked again.
+  /// zero point outside `dtype`. It waits for `stream` to read a device's, unless for "quantize".
   Quantization(Parameter scale, Parameter zero_point, DType dtype, Stream stream = {},
                std::string_view operation = "Quantized");
 

@@ -4,6 +4,7 @@ import sys
 
 from lanewise import _core, _operation, _versions
 from lanewise._core import (
+    Blocks,
     Device,
     Quantized,
     Tensor,
@@ -23,6 +24,7 @@ from lanewise._core import (
     index,
     per_block,
     quantize,
+    quantize_blocks,
     raise_if,
     random_bits,
     require,

@@ -244,7 +244,50 @@ def quantize(
     *,
     out: _Arrays | None = None,
 ) -> Any: ...
-def dequantize(x: Quantized | Sequence[Quantized], *, out: _Arrays | None = None) -> Any: ...
+def dequantize(
+    x: Quantized | Blocks | Sequence[Quantized] | Sequence[Blocks], *, out: _Arrays | None = None
+) -> Any: ...
+
+# blocks.cpp
+
+class Blocks:
+    def __init__(
+        self,
+        codes: _Array | Value,
+        scales: _Array | Value,
+        format: str,
+        block: int | Sequence[int] | str | None = None,
+        scale_layout: str = "plain",
+        tensor_scale: _Array | Value | None = None,
+        shape: Sequence[int] | None = None,
+    ) -> None: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def codes(self) -> Any: ...
+    @property
+    def scales(self) -> Any: ...
+    @property
+    def tensor_scale(self) -> Any: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def block(self) -> int | tuple[int, int] | str: ...
+    @property
+    def scale_layout(self) -> str: ...
+
+def quantize_blocks(
+    x: _Arrays | Value,
+    format: str,
+    *,
+    block: int | Sequence[int] | str | None = None,
+    scale_rule: str = "floor",
+    rounding: str = "nearest_even",
+    seed: Any = 0,
+    scale_layout: str = "plain",
+    tensor_scale: Any = None,
+    out: Blocks | Sequence[Blocks] | None = None,
+) -> Any: ...
 
 # functions.cpp
 

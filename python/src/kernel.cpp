@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "autograd.h"
+#include "blocks.h"
 #include "callable.h"
 #include "core/text.h"
 #include "lanewise/step.h"
@@ -64,8 +65,10 @@ class PythonKernel : public Callable {
     const KernelCall call{kernel_, objects.first(parameters_), objects[parameters_],
                           objects[parameters_ + 1]};
     if (!is_traced(call.arguments)) {
-      if (std::optional<nb::object> result = turn_to_pytorch(self, call)) return *result;
-      return launch(kernel_, call.arguments, call.out, call.skip_if);
+      std::optional<nb::object> result = turn_to_pytorch(self, call);
+      Results made;
+      if (!result) result = launch(kernel_, call.arguments, call.out, call.skip_if, &made);
+      return blocks_ && !blocks_->empty() ? blocks_->assemble(*result, made) : std::move(*result);
     }
     if (!call.out.is_none() || !call.skip_if.is_none()) {
       fail("takes no out= or skip_if= inside a kernel");
@@ -98,21 +101,28 @@ class PythonKernel : public Callable {
       if (error.matches(PyExc_TypeError)) throw BodyTypeError();
       throw;
     }
-    if (returned.is_none()) return {};
+    if (returned.is_none()) returned = nb::tuple();
     std::vector<Value> results;
+    BlockResults blocks;
     const bool several = PyTuple_Check(returned.ptr());
     for (const nb::handle item : several ? nb::tuple(returned) : nb::make_tuple(returned)) {
+      if (blocks.take(item, results)) continue;
       if (!nb::isinstance<Value>(item) && (item.is_none() || !to_scalar(item))) {
         fail("the body must return a value, a tuple of values or nothing, but returned a ",
              nb::inst_name(item).c_str(), several ? " in its tuple" : "");
       }
       results.push_back(to_value(item));
     }
+    if (blocks_ && blocks != *blocks_)
+      fail("the body must return the same kinds of Blocks for all arguments; make two kernels");
+    if (!blocks_) blocks_ = std::move(blocks);
     return results;
   }
 
   Kernel kernel_;
   size_t parameters_;
+  /// From the first trace. The interpreter lock guards it.
+  mutable std::optional<BlockResults> blocks_;
 };
 
 }  // namespace

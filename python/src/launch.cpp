@@ -1,9 +1,24 @@
 #include "launch.h"
 
+#include "blocks.h"
 #include "core/text.h"
 #include "operands.h"
 
 namespace lanewise {
+namespace {
+
+/// Serves the launches that prepare a call, whose parameters are not the kernel's.
+class Preparer : public Host {
+ public:
+  explicit Preparer(Caller& caller) : caller_(caller) {}
+  Tensor allocate(const View& wanted) override { return caller_.allocate(wanted); }
+  void run(Plan& plan, Stream stream) override { caller_.Caller::run(plan, stream); }
+
+ private:
+  Caller& caller_;
+};
+
+}  // namespace
 
 void KernelCaller::run(Plan& plan, Stream stream) {
   for (size_t k = 0; k < arguments_.size(); ++k) {
@@ -39,7 +54,7 @@ std::vector<Argument> lend_arguments(Caller& caller, const Definition& kernel,
 }
 
 nb::object launch(const Kernel& kernel, std::span<const nb::handle> given, nb::handle out,
-                  nb::handle skip_if) {
+                  nb::handle skip_if, Results* made) {
   const Definition& definition = kernel.definition();
   std::vector<nb::object> objects;
   objects.reserve(given.size());
@@ -48,8 +63,14 @@ nb::object launch(const Kernel& kernel, std::span<const nb::handle> given, nb::h
   KernelCaller caller(given, Caller::Gradients::Refused);
   std::vector<Operand> arguments;
   arguments.reserve(objects.size());
+  std::vector<blocks::Input> in_blocks;
   for (const nb::handle object : objects) {
     const size_t slot = arguments.size();
+    if (has_blocks(object)) {
+      in_blocks.push_back(lend_blocks(caller, object, definition, slot));
+      arguments.emplace_back();
+      continue;
+    }
     std::optional<Operand> quantized = lend_quantized(caller, object, definition, slot);
     arguments.push_back(quantized ? std::move(*quantized)
                                   : lend_argument(caller, definition, slot, object));
@@ -61,10 +82,17 @@ nb::object launch(const Kernel& kernel, std::span<const nb::handle> given, nb::h
   } else if (!out.is_none()) {
     places.push_back(lend_place(caller, out, definition));
   }
-  caller.shift_scalars(definition.tensors.size(), added_tensors(arguments, places));
+  caller.shift_scalars(definition.tensors.size(),
+                       added_tensors(arguments, places) + in_blocks.size());
 
-  const Results results = with_body_errors(
-      [&] { return run(kernel, arguments, places, caller.options(nb::none(), skip_if)); });
+  Results own;
+  Results& results = made != nullptr ? *made : own;
+  results = with_body_errors([&] {
+    const Options options = caller.options(nb::none(), skip_if);
+    if (in_blocks.empty()) return run(kernel, arguments, places, options);
+    Preparer preparer(caller);
+    return blocks::run(kernel, in_blocks, std::move(arguments), places, options, &preparer);
+  });
   if (out.is_none()) return caller.finish(results);
   caller.finish();
   if (results.size() == 0) return nb::borrow(out);

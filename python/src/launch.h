@@ -34,9 +34,9 @@ std::vector<Argument> lend_arguments(Caller& caller, const Definition& kernel,
                                      std::span<const nb::handle> objects);
 
 /// Gives what the call returns. `out` is None, a place, or a tuple with a place or None for each
-/// result.
+/// result. `made` gets the new tensors.
 nb::object launch(const Kernel& kernel, std::span<const nb::handle> arguments, nb::handle out,
-                  nb::handle skip_if);
+                  nb::handle skip_if, Results* made = nullptr);
 
 /// A body's TypeError, in the form that the planner looks for when it guesses an empty list's
 /// dtype.

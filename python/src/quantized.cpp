@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "blocks.h"
 #include "core/text.h"
 #include "module.h"
 #include "naming.h"
@@ -99,6 +100,7 @@ nb::object quantize_objects(nb::handle x, nb::handle scale, nb::handle zero_poin
 }
 
 nb::object dequantize_object(nb::handle x, nb::handle out) {
+  if (has_blocks(x)) return dequantize_blocks(x, out);
   if (const PythonQuantized* traced = as_quantized(x); traced && !traced->quantization) {
     refuse_out("dequantize", out);
     return nb::cast(
@@ -116,6 +118,7 @@ nb::object dequantize_object(nb::handle x, nb::handle out) {
 }  // namespace
 
 void bind_quantized(nb::module_& module) {
+  bind_blocks(module);
   nb::class_<PythonQuantized>(module, "Quantized", nb::is_final(),
                               "int8 or uint8 codes that stand for (codes - zero_point) * scale.")
       .def(
@@ -142,7 +145,7 @@ void bind_quantized(nb::module_& module) {
              nb::kw_only(), "out"_a = nb::none(),
              "round(x / scale) + zero_point, clamped to int8 or uint8. `out` takes the codes.");
   module.def("dequantize", dequantize_object, "x"_a, nb::kw_only(), "out"_a = nb::none(),
-             "(codes - zero_point) * scale, in float32.");
+             "What a Quantized or a Blocks stands for, in float32.");
 }
 
 }  // namespace lanewise

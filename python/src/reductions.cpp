@@ -12,6 +12,7 @@
 #include "launch.h"
 #include "module.h"
 #include "naming.h"
+#include "reductions.h"
 
 namespace lanewise {
 namespace {
@@ -40,13 +41,6 @@ std::vector<Value> values_in(nb::handle sequence) {
 int to_axis(int64_t axis) {
   if (!std::in_range<int>(axis)) throw ValueError(text("there is no axis ", axis));
   return static_cast<int>(axis);
-}
-
-Group to_block(nb::handle block) {
-  const std::vector<int64_t> sides = integers_in(block, "block");
-  if (sides.size() == 2) return Group::block(sides[0], sides[1]);
-  if (sides.size() == 1) return Group::block(sides[0]);
-  throw ValueError(text("block has ", sides.size(), " sides, but must have one or two"));
 }
 
 ops::Reduction::Span to_span(bool per_tensor, nb::handle axis, nb::handle dim, nb::handle block) {
@@ -109,6 +103,13 @@ class PythonReduction : public Callable {
 };
 
 }  // namespace
+
+Group to_block(nb::handle block) {
+  const std::vector<int64_t> sides = integers_in(block, "block");
+  if (sides.size() == 2) return Group::block(sides[0], sides[1]);
+  if (sides.size() == 1) return Group::block(sides[0]);
+  throw ValueError(text("block has ", sides.size(), " sides, but must have one or two"));
+}
 
 void bind_reductions(nb::module_& module) {
   nb::class_<PythonReduction, Callable>(module, "Reduction")

@@ -40,7 +40,10 @@ void require_good(Value scale, Value zero_point, DType dtype) {
 }
 
 /// Whether a kernel that raises its last parameter finds fault with an element of `tensor`.
-bool has_fault(const Kernel& check, const Tensor& tensor, DType dtype, Stream stream) {
+/// `quantize` looks only at the host's: its scale may be yet to be computed, in a recording.
+bool has_fault(const Kernel& check, const Tensor& tensor, DType dtype, Stream stream,
+               std::string_view operation) {
+  if (!tensor.device().is_host() && operation.starts_with("quantize")) return false;
   bool fault = false;
   const Tensor flag(&fault, DType::Bool, {});
   check({tensor.to(Device(), stream), lowest_code(dtype), highest_code(dtype), flag});
@@ -58,7 +61,7 @@ void check_scale(const Quantization& of, Stream stream, std::string_view operati
       "Quantized", {"scale"}, {"lowest", "highest", "fault"},
       [](Value scale, Value, Value, Value fault) { raise_if(!is_good_scale(scale), fault); });
   if (of.scale().is_tensor()) {
-    if (!has_fault(check, of.scale().tensor(), of.dtype(), stream)) return;
+    if (!has_fault(check, of.scale().tensor(), of.dtype(), stream, operation)) return;
     throw ValueError(text(operation, ": scale has a bad element; each ", kScaleNeed));
   }
   // The doubles that round to a positive and finite float32.
@@ -79,7 +82,7 @@ void check_zero_point(const Quantization& of, Stream stream, std::string_view op
     throw TypeError(text(operation, ": zero_point has dtype ", type, ", but must be an integer"));
   }
   if (of.zero_point().is_tensor()) {
-    if (!has_fault(check, of.zero_point().tensor(), of.dtype(), stream)) return;
+    if (!has_fault(check, of.zero_point().tensor(), of.dtype(), stream, operation)) return;
     throw ValueError(
         text(operation, ": zero_point has a bad element; each ", zero_point_need(of.dtype())));
   }

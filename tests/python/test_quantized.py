@@ -162,9 +162,20 @@ def test_a_bad_scale_or_zero_point_is_refused(device, scale, zero_point, error, 
     codes = put(np.array([8, 9], np.uint8), device)
     with pytest.raises(error, match="Quantized: " + message):
         lw.Quantized(codes, *given)
+    if device != "cpu" and "has a bad" in message:
+        return  # quantize does not wait to see it
     with pytest.raises(error, match="quantize: " + message):
         lw.quantize(put(np.ones(2, np.float32), device), *given, "uint8", out=codes)
     assert codes.numpy().tolist() == [8, 9]
+
+
+def test_quantize_takes_a_scale_from_the_device_as_it_is(device):
+    if device == "cpu":
+        pytest.skip("the host's tensors are checked")
+    x = put(np.array([0, 3, -3], np.float32), device)
+    for scale, codes in (2, [1, 3, -1]), (0, [1, 127, -128]):
+        q = lw.quantize(x, put(np.array(scale, np.float32), device), 1, "int8")
+        assert q.codes.numpy().tolist() == codes
 
 
 def test_other_bad_calls(device):

@@ -33,6 +33,7 @@ THINNED_SWEEP = [
     "pinned/*/float32",
     "group/row/*/float32/unaligned",
     "group/gradient/",
+    "blocks/*fp4/",
 ]
 
 
@@ -57,6 +58,7 @@ def test_the_quick_sweep_passes(verify, device):
     assert len(by_name) == len(reports)
     assert sum(name.startswith("cast/") for name in by_name) == 19 * 19 * 5 * 2
     assert sum(name.startswith("group/") for name in by_name) == 14
+    assert sum(name.startswith("blocks/") for name in by_name) == 24
     assert all(report["passed"] for report in reports)
     for name, report in by_name.items():
         assert report["checked"] >= (16 if name.startswith("cast/float4") else 256)

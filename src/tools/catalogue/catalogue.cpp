@@ -18,6 +18,7 @@ std::vector<Job> matching_jobs(const Selection& selection, const Options& option
     add_functions(catalogue);
     add_pinned(catalogue);
     add_groups(catalogue);
+    add_blocks(catalogue);
   }
   return std::move(catalogue.jobs);
 }

@@ -36,6 +36,7 @@ void add_bit_moves(Catalogue& catalogue);
 void add_functions(Catalogue& catalogue);
 void add_pinned(Catalogue& catalogue);
 void add_groups(Catalogue& catalogue);
+void add_blocks(Catalogue& catalogue);
 
 /// Each function, with the scalars that the catalogue gives it.
 std::vector<Call> all_calls();
