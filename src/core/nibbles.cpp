@@ -1,8 +1,18 @@
 #include "core/nibbles.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 
 namespace lanewise {
+namespace {
+
+/// A loop of a fixed length over copies becomes SIMD. A pair's first nibble is its low byte.
+constexpr int64_t kPairs = 16;
+using Pairs = std::array<uint16_t, kPairs>;
+using Bytes = std::array<uint8_t, kPairs>;
+
+}  // namespace
 
 bool can_lie(DType type, std::span<const int64_t> shape, std::span<const int64_t> strides) {
   if (!is_nibble(type) || std::ranges::count(shape, 0) > 0) return true;
@@ -32,17 +42,26 @@ View WholeBytes::view() const {
 }
 
 void pack_nibbles(const uint8_t* each, uint8_t* packed, int64_t count) {
+  for (; count >= 2 * kPairs; count -= 2 * kPairs, each += 2 * kPairs, packed += kPairs) {
+    Pairs pairs;
+    Bytes bytes;
+    std::memcpy(pairs.data(), each, sizeof pairs);
+    for (int i = 0; i < kPairs; ++i) bytes[i] = pairs[i] | pairs[i] >> 4;
+    std::memcpy(packed, bytes.data(), sizeof bytes);
+  }
   for (int64_t i = 0; i < count / 2; ++i) packed[i] = each[2 * i] | each[2 * i + 1] << 4;
   if (count % 2 != 0) packed[count / 2] = each[count - 1];
 }
 
 void unpack_nibbles(const uint8_t* packed, uint8_t* each, int64_t count) {
-  for (int64_t i = 0; i < count / 2; ++i) {
-    const uint8_t pair = packed[i];
-    each[2 * i] = pair & 15;
-    each[2 * i + 1] = pair >> 4;
+  for (; count >= 2 * kPairs; count -= 2 * kPairs, each += 2 * kPairs, packed += kPairs) {
+    Pairs pairs;
+    Bytes bytes;
+    std::memcpy(bytes.data(), packed, sizeof bytes);
+    for (int i = 0; i < kPairs; ++i) pairs[i] = (bytes[i] | bytes[i] << 4) & 0x0F0F;
+    std::memcpy(each, pairs.data(), sizeof pairs);
   }
-  if (count % 2 != 0) each[count - 1] = packed[count / 2] & 15;
+  for (int64_t i = 0; i < count; ++i) each[i] = packed[i / 2] >> i % 2 * 4 & 15;
 }
 
 }  // namespace lanewise
