@@ -27,13 +27,19 @@ using Source = Field::Source;
   arguments.fail<TypeError>("computes in float64", lack);
 }
 
-/// Threads that take single elements of a row cannot share out its bytes.
-void refuse_written_nibbles(const Arguments& arguments, const Stage& stage, size_t position) {
+/// A thread has both halves of a byte if it takes several elements, or if a row has but one value.
+void refuse_shared_bytes(const Arguments& arguments, const Stage& stage, int vector, int64_t width,
+                         size_t position) {
   const Graph& graph = stage.program.graph;
   for (const Id id : graph.effects()) {
-    if (graph[id].op != Op::Store || !is_nibble(graph[id].type)) continue;
-    arguments.fail<ValueError>(arguments.label(stage.fields[graph[id].imm].index, position),
-                               " is float4_e2m1fn, so a block must be at least two elements wide");
+    const Node& node = graph[id];
+    if (node.op != Op::Store || !is_nibble(node.type)) continue;
+    const bool by_element = node.scope == Scope::element();
+    if ((by_element && vector > 1) || node.scope.extents.count_along(0, width) <= 1) continue;
+    arguments.fail<ValueError>(arguments.label(stage.fields[node.imm].index, position),
+                               " is float4_e2m1fn, so ",
+                               by_element ? "a block must be at least two elements wide"
+                                          : "it cannot take a value for each block of a row");
   }
 }
 
@@ -134,9 +140,11 @@ Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime) {
   const Program& own = stage_->program;
   walk_ = own.kind == Kind::Grouped ? choose_units(*stage_, layouts_, size_class_)
                                     : choose_walk(own, layouts_);
-  for (size_t item = 0; walk_.vector == 1 && item < entries_.size(); ++item) {
-    if (layouts_[item].sizes[0] > 1)
-      refuse_written_nibbles(arguments, *stage_, entries_[item].position);
+  if (std::ranges::any_of(own.operands, &OperandFormat::is_nibble)) {
+    for (size_t item = 0; item < entries_.size(); ++item) {
+      refuse_shared_bytes(arguments, *stage_, walk_.vector, layouts_[item].sizes[0],
+                          entries_[item].position);
+    }
   }
   walk_.single = entries_.size() == 1;
   compile(arguments, runtime);

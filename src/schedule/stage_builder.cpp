@@ -166,9 +166,9 @@ void StageBuilder::add(const Sink& sink) {
                                    : store(buffer, value, sink.domain);
   }
   if (is_nibble(graph_[value].type)) {
-    if (sink.domain != Scope::element()) {
-      fail<TypeError>(handover_.trace.label(sink.slot), " is float4_e2m1fn, which only elements ",
-                      "can be; cast a scalar or a reduction to another dtype");
+    if (sink.domain.is_scalar() || sink.domain.is_column()) {
+      fail<TypeError>(handover_.trace.label(sink.slot),
+                      " is float4_e2m1fn, so it cannot take a scalar or a column's value");
     }
     check_nibbles(handover_.trace, sink.slot, sink.window, true);
   }

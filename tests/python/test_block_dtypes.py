@@ -155,7 +155,7 @@ def test_lists_of_any_shapes_and_layouts(device):
     assert_same_bits(bytes_of(codes[-3]), packed(arrays[-3]))
 
 
-@pytest.mark.parametrize("shape", [(3, 64), (5, 45), (2, 2051)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 64), (5, 45), (5, 1), (2, 2051)], ids=str)
 @pytest.mark.parametrize("block", [2, 32, 2048, (2, 4)], ids=str)
 def test_codes_are_stored_beside_their_scales(device, shape, block):
     @lw.kernel
@@ -197,6 +197,7 @@ def test_fp4_broadcasts_reduces_and_is_assigned(device):
     for ours, expected in zip(found, [y, *sums, np.copysign(y, b)], strict=True):
         assert_same_bits(ours, expected)
     assert_same_bits(bytes_of(x), packed(-a))
+    assert_same_bits(bytes_of(lw.amin(x, axis=-1)), packed((-a).min(-1, keepdims=True)))
     assert lw.norm(x).item() == pytest.approx(np.linalg.norm(a))
 
 
@@ -286,8 +287,9 @@ def test_views_that_split_a_byte_are_refused():
         (lambda x: lw.concat(lw.split(x, [3, -1])[::-1]), (4, 8), "inside a byte"),
         (lambda x: lw.concat(lw.split(x, 2), interleaved=True), (4, 8), "inside a byte"),
         (lambda x: x / lw.amax(x, block=(2, 1)), (4, 8), "at least two elements wide"),
-        (lambda x: lw.amax(x, block=2), (4, 4), "only elements"),
-        (lambda x: lw.sum(x), (), "only elements"),
+        (lambda x: lw.amax(x, block=2), (4, 4), "a value for each block"),
+        (lambda x: lw.sum(x), (), "a scalar"),
+        (lambda x: lw.sum(x, axis=0), (1, 8), "a column's value"),
     ],
 )
 def test_writes_that_would_share_a_byte_are_refused(device, body, shape, message):
