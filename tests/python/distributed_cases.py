@@ -9,6 +9,7 @@ import math
 import os
 import sys
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -291,6 +292,38 @@ def checkpoints_reshard(device, folder):
             assert_identical(step_through(optimizer, range(3, 6)), expected)
 
 
+def a_checkpoint_of_int16_remainders_loads_in_place(device, folder):
+    """Saved as the release did, and loaded with no call of load_state_dict."""
+    mesh, path = line(device), f"{folder}/in_place"
+    expected = step_through(low_precision_run(device, None)[1], range(6))
+    model, optimizer = low_precision_run(device, mesh)
+    step_through(optimizer, range(3))
+    state = torch.optim.Optimizer.state_dict(optimizer)["state"]
+    assert state[0]["master_remainder"].dtype == torch.int16
+    dcp.save({"m": model.state_dict(), "o": state}, checkpoint_id=path)
+    for how in "kept", "dropped", "copied":
+        model, optimizer = low_precision_run(device, mesh)
+        step_through(optimizer, [9])
+        saved = {"m": model.state_dict(), "o": optimizer.state_dict()["state"]}
+        other = optimizer.state_dict()["state"]
+        loaded = copy.deepcopy(saved) if how == "copied" else saved
+        dcp.load(loaded, checkpoint_id=path)
+        if how == "copied":
+            model.load_state_dict(loaded["m"])
+            for name, own in saved["o"].items():
+                for key, tensor in own.items():
+                    tensor.copy_(loaded["o"][name][key])
+        if how == "dropped":
+            del saved, loaded
+        assert_identical(step_through(optimizer, range(3, 6)), expected)
+        held = [{key: whole(x) for key, x in state.items()} for state in other.values()]
+        assert_identical(held, expected[1])
+
+    memory = weakref.ref(other[0]["master_remainder"]._local_tensor)
+    del other
+    assert memory() is None
+
+
 def coded_run(device, mesh, bits=8):
     torch.manual_seed(0)
     layers = torch.nn.Linear(1024, 6), torch.nn.Conv1d(7, 5, 5), torch.nn.Linear(3, 1)
@@ -378,6 +411,7 @@ CASES = [
     *distributed_fuse_cases.cases(whole),
     ddp,
     checkpoints_reshard,
+    a_checkpoint_of_int16_remainders_loads_in_place,
     coded_shards_have_the_bits_of_one_process,
     shards_may_not_cut_a_block,
     fsdp2,

@@ -53,6 +53,10 @@ def test_float32_averages_of_bfloat16_weights_take_one_launch(torch_device):
             lambda a: lt.get_ema_multi_avg_fn()(a, [torch.ones(3), torch.ones(1)], 1),
             r"params\[1\] has shape \(1,\), but averages\[1\] has shape \(3,\)",
         ),
+        (
+            lambda a: lt.get_ema_multi_avg_fn()([torch.ones(2) * 1j], [torch.ones(2)], 1),
+            r"params\[0\] has dtype torch.float32, but averages\[0\] has dtype torch.complex64",
+        ),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(misuse, message):

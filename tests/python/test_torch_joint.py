@@ -152,6 +152,27 @@ def test_a_step_that_one_refuses_writes_nothing(torch_device, group, steps_befor
     assert_identical(snapshot(joint), before)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: setattr(x, "max_grad_norm", -1.0), "max_grad_norm is -1.0, but must be"),
+        (lambda x: setattr(x, "max_grad_norm", math.nan), "max_grad_norm is nan, but must be"),
+        (
+            lambda x: x.optimizers[1].add_param_group({"params": parameters_of(x)[:1]}),
+            r"optimizers\[1\] shares a parameter with optimizers\[0\]",
+        ),
+    ],
+)
+def test_what_the_constructor_refuses_is_refused_later_too(change, message):
+    joint = lt.Joint(members(lt, "cpu"), max_grad_norm=1.0)
+    train(joint, [0])
+    change(joint)
+    before = snapshot(joint)
+    with pytest.raises(ValueError, match=f"Joint: {message}"):
+        train(joint, [1])
+    assert_identical(snapshot(joint), before)
+
+
 def test_a_hook_of_one_optimizer_sees_unscaled_gradients():
     joint, seen = lt.Joint(members(lt, "cpu")), []
     params, scaler = parameters_of(joint), lt.GradScaler("cpu", init_scale=64.0)

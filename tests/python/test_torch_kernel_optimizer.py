@@ -107,6 +107,35 @@ def test_a_mistake_is_named_and_nothing_is_written(misuse, message):
     assert_identical(params, parameters("cpu"))
 
 
+@pytest.mark.parametrize(
+    ("body", "attributes", "given"),
+    [
+        (lambda p, g, *, betas: p - betas * g, {}, {"betas": 0.5}),
+        (lambda p, g, *, betas: p - betas * g, {}, {"betas": torch.tensor(0.5)}),
+        (lambda p, g, *, betas: p - g / 2 if betas is None else p, {}, {"betas": None}),
+        (lambda p, g, *, betas=0.5: p - betas * g, {}, {}),
+        (lambda p, g, *, betas: p - betas[1] * g, {}, {"betas": (0.1, 0.5)}),
+        (lambda p, g, *, betas=None: p - betas[1] * g, {}, {"betas": (0.1, 0.5)}),
+        (lambda p, g, *, betas=[0.1, 0.5]: p - betas[1] * g, {}, {}),
+        (
+            lambda p, g, m, *, betas: (p - m * g, m),
+            {"initial_state": {"m": "betas"}},
+            {"betas": 0.5},
+        ),
+        (lambda p, g, *, betas: (p - (betas + 0.5) * g, betas), {"scalar_state": ["betas"]}, {}),
+        (lambda p, g, *, state_bits=1: p - g / state_bits, {}, {"state_bits": 2}),
+    ],
+)
+def test_a_name_with_a_meaning_may_still_be_a_plain_scalar(body, attributes, given):
+    param = torch.ones(2, 3)
+    optimizer = define(body, **attributes)([{"params": [param], **given}], **given)
+    param.grad = torch.full((2, 3), 4.0)
+    for _ in range(2):
+        optimizer.step()
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_identical(param, torch.full((2, 3), -3.0))
+
+
 def test_cloudpickle_sends_a_class_that_cannot_be_imported():
     @lw.kernel
     def adagrad(p, g, total, *, lr=0.1, start=0.5):
@@ -233,7 +262,12 @@ def by_column(body):
     ("misuse", "message"),
     [
         (lambda p: ByLines(p, rates=(1, 2)), r"rates is \(1, 2\), but must be a tuple of 3"),
-        (lambda p: define(lambda p, g, *, betas: p)(p, 0.9), "betas is 0.9, but must be a tuple"),
+        (lambda p: ByLines(p, rates=1), "rates is 1, but must be a tuple of 3"),
+        (lambda p: define(lambda p, g, *, betas: p)(p, (1, 2, 3)), "must be a tuple of 2"),
+        (
+            lambda p: define(lambda p, g, *, lr=1: p)(p, (1, 2)),
+            "lr is .1, 2., but must be a number",
+        ),
         (lambda p: define(lambda p, g: p, row_state=["g"]), "row_state has 'g', which the kernel"),
         (lambda p: define(lambda p, g, m: p, row_state="m", vector_state="m"), "listed twice"),
         (lambda p: define(lambda p, g, r: (p - g, g), row_state=["r"])(p), "r.* for each row, but"),

@@ -193,6 +193,29 @@ def test_adafactor_refuses_a_damaged_checkpoint(damage, message):
     assert_identical(snapshot(optimizer), before)
 
 
+@BOTH
+def test_a_checkpoint_that_lacks_a_hyperparameter_is_refused(name):
+    optimizer = make(lt, name, "cpu")
+    train(optimizer, [0])
+    for key in optimizer.defaults.keys() - {"foreach", "differentiable"}:
+        checkpoint = through_a_file(optimizer.state_dict())
+        del checkpoint["param_groups"][0][key]
+        with pytest.raises(ValueError, match=rf"param_groups\[0\] lacks '{key}'"):
+            optimizer.load_state_dict(checkpoint)
+        assert key in optimizer.param_groups[0]
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_muon_names_an_added_parameter_that_is_no_matrix(steps_before):
+    optimizer = make(lt, "Muon", "cpu")
+    train(optimizer, range(steps_before))
+    optimizer.add_param_group({"params": [torch.ones(2, 2), torch.ones(3)]})
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"Muon: params\[8\] has shape \(3,\), but must be a"):
+        train(optimizer, [5])
+    assert_identical(snapshot(optimizer), before)
+
+
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize(
     ("name", "bad"),

@@ -329,6 +329,7 @@ def edited(key, change):
         (edited("exp_avg_scales", torch.Tensor.tolist), "'exp_avg_scales'. is a list"),
         (edited("exp_avg_sq_scales", torch.zeros_like), "'exp_avg_sq_scales'. holds a byte of 0"),
         (edited("exp_avg_codes", lambda x: x | 0x7F), "'exp_avg_codes'. holds a NaN"),
+        (edited("exp_avg_codes", torch.Tensor.to_sparse), "'exp_avg_codes'. is sparse"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(damage, message, bits):
@@ -384,6 +385,35 @@ def test_a_step_that_cannot_be_coded_writes_nothing():
     before = snapshot(optimizer)
     optimizer.param_groups[0]["centered"] = True
     with pytest.raises(ValueError, match="a centered variance cannot be coded"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, 8), (8, None)])
+def test_a_refused_step_does_not_convert_the_state(old, new):
+    optimizer = make("AdamW", "cpu", state_bits=old)
+    train(optimizer, range(2))
+    before = snapshot(optimizer)
+    optimizer.state_bits, optimizer.param_groups[0]["lr"] = new, -1
+    with pytest.raises(ValueError, match="lr of group 0 is -1"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    ("views", "message"),
+    [
+        (lambda x: [x.transpose(1, 2), x], r"params\[1\] overlaps params\[2\]"),
+        (lambda x: [x, x[:, :1].clone().expand(x.shape)], r"params\[2\] overlaps itself"),
+    ],
+)
+def test_parameters_that_overlap_are_refused_though_copies_would_not(torch_device, views, message):
+    params = views(random((2, 3, 4), 0).to(torch_device))
+    optimizer = lt.AdamW([torch.ones(1, device=torch_device), *params], state_bits=8)
+    before = snapshot(optimizer)
+    for param in params:
+        param.grad = torch.ones(param.shape, device=torch_device)
+    with pytest.raises(ValueError, match=f"AdamW: {message}"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
 

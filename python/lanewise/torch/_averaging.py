@@ -32,6 +32,11 @@ def _update(decay: float, averages: Tensors, params: Tensors, count: Any) -> Non
                 f"ema_update: params[{k}] has shape {tuple(param.shape)}, "
                 f"but averages[{k}] has shape {tuple(average.shape)}"
             )
+        if average.is_complex() != param.is_complex():  # as it would against pairs of reals
+            raise ValueError(
+                f"ema_update: params[{k}] has dtype {param.dtype}, "
+                f"but averages[{k}] has dtype {average.dtype}"
+            )
     pytorchs = swa_utils.get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]
     if averages and not (averages[0].is_floating_point() or averages[0].is_complex()):
         pytorchs(averages, params, count)  # counts, such as a batch norm's

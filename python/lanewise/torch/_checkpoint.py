@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lanewise import _core
 from lanewise._state_layout import Coding
-from lanewise.torch import _bitsandbytes, _coded
+from lanewise.torch import _bitsandbytes, _coded, _remainders
 from lanewise.torch._sharding import local, placements
 from lanewise.torch._state import dtype_for, recode, scalar_state
 from lanewise.torch._support import in_memory_order
@@ -85,6 +85,8 @@ def _check_codes(where: str, state: dict[str, Any], param: torch.Tensor, coding:
             raise ValueError(f"{where} lacks {each.name!r}")
         shape = tuple(each.shape_for(param.shape))
         _check_tensor(f"{where}[{each.name!r}]", state[each.name], param, torch.uint8, shape)
+        if state[each.name].layout != torch.strided:
+            raise ValueError(f"{where}[{each.name!r}] is sparse, but must be dense")
     codes, scales = local(state[coding.codes.name]), local(state[coding.scales.name])
     if codes.numel() == 0 or codes.is_meta or scales.is_meta:
         return
@@ -105,6 +107,8 @@ class _Fitter:
         self._addresses: set[int] = set()
 
     def fitted_state(self, where: str, saved: Any, param: torch.Tensor) -> dict[str, Any]:
+        if not isinstance(saved, Mapping):
+            raise ValueError(f"{where} is a {type(saved).__name__}, but must be a dict")
         left = {key: value for key, value in saved.items() if value is not None}
         state: dict[str, Any] = {}
         for coding in self._layout.codings:
@@ -153,7 +157,7 @@ class _Fitter:
         if declared.is_master and not declared.is_kept(self._precision):
             raise ValueError(f"{where} needs an optimizer with master_weights=True")
         if dtype == torch.int16 and getattr(value, "dtype", None) == torch.int32:
-            value = _narrowed_remainder(where, value)
+            value = _remainders.narrowed(where, value)
         if declared.is_the_rules and not declared.suits_rank(param.dim(), self._precision):
             raise ValueError(f"{where} is not for a parameter of shape {tuple(param.shape)}")
         if declared.is_factor:
@@ -179,22 +183,6 @@ class _Fitter:
         return tensor
 
 
-def _narrowed_remainder(where: str, value: torch.Tensor) -> torch.Tensor:
-    narrow = value.to(torch.int16)
-    if not value.is_meta and not torch.equal(local(narrow).int(), local(value)):
-        raise ValueError(f"{where} has values that are out of int16's range")
-    return narrow
-
-
-def for_collectives(states: dict[Any, dict[str, Any]]) -> dict[Any, dict[str, Any]]:
-    """With sharded master remainders as int32, since no collective can gather int16."""
-    key = "master_remainder"
-    return {
-        name: state | {key: state[key].int()} if placements(state.get(key)) else state
-        for name, state in states.items()
-    }
-
-
 def _from_bitsandbytes(
     call: str, optimizer: FusedOptimizer, checkpoint: dict[str, Any]
 ) -> dict[str, Any]:
@@ -216,7 +204,7 @@ def _from_bitsandbytes(
 
 def _needed(optimizer: FusedOptimizer, where: str, group: Group) -> list[_core.StateList]:
     try:
-        optimizer._hyperparameters(group)
+        optimizer._read_group(group)
         used = optimizer._layout().used_by(group)
     except KeyError as missing:
         raise ValueError(f"{where} lacks {missing}") from None

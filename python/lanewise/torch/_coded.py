@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+import lanewise as lw
 from lanewise._interop import is_sharded
 from lanewise._state_layout import Coding
 from lanewise.torch._sharding import local
@@ -107,12 +108,31 @@ def is_out_of_order(tensor: torch.Tensor) -> bool:
     return tensor.dim() > 2 and not tensor.is_contiguous()
 
 
-def put_in_order(rows: list[list[Any]]) -> Callable[[], None]:
+@lw.kernel
+def _write_nothing(params: lw.Value, *, skip: lw.Value) -> None:
+    lw.skip_if(skip)
+    lw.assign(params, params)
+
+
+def _refuse_overlaps(name: str, params: list[torch.Tensor | None]) -> None:
+    """The step's own check, which copies would pass."""
+    present = next(param for param in params if param is not None)
+    try:
+        _write_nothing(
+            [present.new_empty(0) if x is None else x.detach() for x in params], skip=1.0
+        )
+    except ValueError as error:
+        raise ValueError(str(error).replace(_write_nothing.__name__, name, 1)) from None
+
+
+def put_in_order(name: str, rows: list[list[Any]]) -> Callable[[], None]:
     """Replaces what is out of order among a step's tensors, as channels_last ones are, by copies.
 
     Each row begins with a parameter and its gradient. The function that it gives copies back.
     """
-    written = []
+    written, params = [], [row[0] for row in rows]
+    if any(param is not None and is_out_of_order(param) for param in params):
+        _refuse_overlaps(name, params)
     for row in rows:
         for place, tensor in enumerate(row):
             if isinstance(tensor, torch.Tensor) and is_out_of_order(tensor):

@@ -64,21 +64,15 @@ class Joint(FusedOptimizer):
         self.optimizers = tuple(optimizers)
         if not self.optimizers:
             raise ValueError("Joint: optimizers is empty")
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ValueError(f"Joint: max_grad_norm is {max_grad_norm}, but must be positive")
+        self._check_limit(max_grad_norm)
         self.max_grad_norm = max_grad_norm
-        owners: dict[torch.Tensor, int] = {}
         for k, each in enumerate(self.optimizers):
             if not isinstance(each, FusedOptimizer) or isinstance(each, Joint):
                 raise TypeError(
                     f"Joint: optimizers[{k}] is a {type(each).__module__}.{type(each).__name__}, "
                     "but must be one of lanewise.torch, and no Joint"
                 )
-            for param in each._parameters():
-                if (first := owners.setdefault(param, k)) != k:
-                    raise ValueError(
-                        f"Joint: optimizers[{k}] shares a parameter with optimizers[{first}]"
-                    )
+        self._refuse_sharing()
         self._refuse_own_limits()
         # A scheduler looks here for what it may set in every group.
         leading, *others = (each.defaults for each in self.optimizers)
@@ -146,6 +140,15 @@ class Joint(FusedOptimizer):
         left = iter(groups)
         return [[next(left) for _ in each.param_groups] for each in self.optimizers]
 
+    def _refuse_sharing(self) -> None:
+        owners: dict[torch.Tensor, int] = {}
+        for k, each in enumerate(self.optimizers):
+            for param in each._parameters():
+                if (first := owners.setdefault(param, k)) != k:
+                    raise ValueError(
+                        f"Joint: optimizers[{k}] shares a parameter with optimizers[{first}]"
+                    )
+
     def _refuse_own_limits(self) -> None:
         for k, each in enumerate(self.optimizers):
             if each.max_grad_norm is not None:
@@ -159,7 +162,9 @@ class Joint(FusedOptimizer):
             self._late_clip()
         self._refuse_own_limits()
         with self._stepping:
-            grads = {p: grad for p in self._parameters() if (grad := p.grad) is not None}
+            pairs = [(p, grad) for p in self._parameters() if (grad := p.grad) is not None]
+            if len(grads := dict(pairs)) < len(pairs):  # a group may have been added since
+                self._refuse_sharing()
             self.had_gradients = bool(grads)
             norm = self._measure(grads) if grads and self._can_skip() else None
             if norm is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -23,9 +23,9 @@ _KINDS = "average", "average_of_squares", "other"
 
 
 def _tuple_lengths(kernel: Kernel) -> dict[str, int]:
-    """The hyperparameters that are tuples: those whose default is one, and `betas`."""
-    defaults = {"betas": (None, None)} | kernel._defaults
-    return {key: len(x) for key in kernel._scalars if isinstance(x := defaults.get(key), tuple)}
+    """The hyperparameters that may be tuples: those whose default is one, and `betas`."""
+    defaults = {key: x for key, x in kernel._defaults.items() if isinstance(x, tuple)}
+    return {"betas": 2} | {key: len(x) for key, x in defaults.items()}
 
 
 def _entries(key: str, length: int) -> list[str]:
@@ -35,12 +35,14 @@ def _entries(key: str, length: int) -> list[str]:
 class _RuleKernel(_core.Kernel):
     """A user's kernel in a rule's form.
 
-    The scalar state comes first, `step` is counted, and each entry of a tuple is a scalar.
+    The scalar state comes first, and `step` is counted. A hyperparameter that may be a tuple is
+    followed by a scalar for each entry, and either it or they are absent.
     """
 
     def __init__(self, kernel: Kernel, scalar_states: list[str], others: list[str]) -> None:
-        self._tuples = {key: _entries(key, n) for key, n in _tuple_lengths(kernel).items()}
-        scalars = scalar_states + [name for key in others for name in self._tuples.get(key, [key])]
+        lengths = _tuple_lengths(kernel)
+        self._entries = {key: _entries(key, lengths.get(key, 0)) for key in others}
+        scalars = scalar_states + [name for key in others for name in (key, *self._entries[key])]
         super().__init__(kernel.__name__, kernel._tensors, scalars, {})
         self._kernel, self._names = kernel, kernel._tensors + scalars
         self._results = len(kernel._tensors) - 1 + len(set(scalar_states) - {"step"})
@@ -48,7 +50,10 @@ class _RuleKernel(_core.Kernel):
 
     def _run_body(self, values: list[Any]) -> tuple[Any, ...]:
         kernel, given = self._kernel, dict(zip(self._names, values, strict=True))
-        given |= {key: tuple(map(given.get, names)) for key, names in self._tuples.items()}
+        for key, names in self._entries.items():
+            entries = tuple(given[name] for name in names)
+            if isinstance(kernel._defaults.get(key), tuple) or any(x is not None for x in entries):
+                given[key] = entries
         counted = []
         if self._counts:
             given["step"] += 1
@@ -129,7 +134,9 @@ class KernelOptimizer(FusedOptimizer):
         made = _RuleAttribute(kernel, states, others)
         state_names = {*kernel._tensors[2:], *states}
         masters = [each.name for each in made.rule.state_lists() if each.is_master]
-        taken = {*cls._options, "params", *masters}
+        # A kernel may be older than this option, and then keeps the name.
+        cls._shadowed = frozenset({"state_bits"} & {*others, *state_names})
+        taken = {*cls._options, "params", *masters} - cls._shadowed
         clashes = taken & {*others, *state_names} | {"step"} & set(kernel._tensors[2:])
         if clashes:
             raise TypeError(f"{name}: {min(clashes)} is the optimizer's own name; rename it")
@@ -193,11 +200,19 @@ class KernelOptimizer(FusedOptimizer):
         values: list[Any] = []
         for key in self._defaults:
             value, length = group[key], self._tuples.get(key)
-            if length is not None and not (
-                isinstance(value, tuple | list) and len(value) == length
-            ):
-                raise ValueError(
-                    f"{type(self).__name__}: {key} is {value!r}, but must be a tuple of {length}"
-                )
-            values += [value] if length is None else value
+            if isinstance(value, tuple | list):
+                if len(value) != length:
+                    self._refuse(key, value)
+                values += [None, *value]
+            elif length is None:
+                values.append(value)
+            elif isinstance(self._defaults[key], tuple):
+                self._refuse(key, value)
+            else:
+                values += [value, *[None] * length]
         return [number(x) if isinstance(x, torch.Tensor) else x for x in values]
+
+    def _refuse(self, key: str, value: Any) -> NoReturn:
+        length = self._tuples.get(key)
+        need = "a number, as its default is no tuple" if length is None else f"a tuple of {length}"
+        raise ValueError(f"{type(self).__name__}: {key} is {value!r}, but must be {need}")

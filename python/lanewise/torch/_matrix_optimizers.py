@@ -99,6 +99,11 @@ class Muon(_OfMatrices, torch.optim.Muon):
         numbers = [number(group[key]) for key in ("lr", "weight_decay", "momentum")]
         return [*numbers, bool(group["nesterov"]), number(group["eps"])]
 
+    def _read_group(self, group: Group) -> None:
+        super()._read_group(group)
+        self._iteration_of(group)
+        _adjust_lr(1.0, group["adjust_lr_fn"], torch.Size((1, 1)))
+
     def _step_plain(self) -> bool:
         if self._plain_stepper is None:
             return False
@@ -130,13 +135,15 @@ class Muon(_OfMatrices, torch.optim.Muon):
         coefficients, steps = self._iteration_of(group)
         alike = defaultdict(list)
         for param in params:
-            alike[param.shape, param.device].append(self.state[param])
-        for (shape, device), states in alike.items():
-            if len(shape) != 2:
+            if param.dim() != 2:
+                place = next(k for k, each in enumerate(self._parameters()) if each is param)
                 raise ValueError(
-                    f"{type(self).__name__}: a parameter has shape {tuple(shape)}, "
+                    f"{type(self).__name__}: params[{place}] has shape {tuple(param.shape)}, "
                     "but must be a matrix"
                 )
+            alike[param.shape, param.device].append(param)
+        for (shape, device), matrices in alike.items():
+            states = [self.state[param] for param in matrices]
             gain = _adjust_lr(1.0, group["adjust_lr_fn"], shape) if shape.numel() else 1.0
             most = max(_LARGEST_BATCH // max(shape.numel(), 1), 1)
             for first in range(0, len(states), most):

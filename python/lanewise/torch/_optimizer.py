@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from lanewise import _core
 from lanewise._interop import is_sharded
 from lanewise._state_layout import StateLayout
-from lanewise.torch import _checkpoint, _coded, _fork, _signature, _state, _wrappers
+from lanewise.torch import _checkpoint, _coded, _fork, _remainders, _signature, _state, _wrappers
 from lanewise.torch._clip import norm_of
 from lanewise.torch._fallback import step_with_pytorch
 from lanewise.torch._sharding import Shards, local, placed_like
@@ -64,6 +64,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         "state_bits",
         "other_state_keys",
     )
+
+    #: Those of the options whose names a user's kernel has taken for itself.
+    _shadowed: ClassVar[frozenset[str]] = frozenset()
 
     max_grad_norm: float | None = None
     state_dtype: torch.dtype | None = None
@@ -109,8 +112,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         **kwargs: Any,
     ) -> None:
         name = type(self).__name__
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ValueError(f"{name}: max_grad_norm is {max_grad_norm}, but must be positive")
+        self._check_limit(max_grad_norm)
         if rounding not in (None, "nearest_even", "stochastic"):
             raise ValueError(
                 f"{name}: rounding is {rounding!r}, but must be 'nearest_even' or 'stochastic'"
@@ -143,7 +145,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if _wrappers.is_wrapper(cls):  # what it inherits from us would hide its __getattr__
-            _wrappers.forward(cls, [*cls._forwarded(), "_unstepped", "load_state_dict"])
+            for_checkpoints = "_unstepped", "_wide_copies", "load_state_dict"
+            _wrappers.forward(cls, [*cls._forwarded(), *for_checkpoints])
 
     @classmethod
     def _forwarded(cls) -> list[str]:
@@ -169,7 +172,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if key == "state_dtype":
                 value = _state.parse_state_dtype(name, value)
             # ZeroRedundancyOptimizer repeats the constructor's arguments in each group.
-            if value is not None and value != getattr(self, key):
+            if value is not None and value != getattr(self, key) and key not in self._shadowed:
                 raise ValueError(
                     f"{name}: group {len(self.param_groups)} has {key}, which is "
                     "an option of the whole optimizer; pass it to the constructor"
@@ -179,6 +182,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _hyperparameters(self, group: Group) -> list[Any]:
         """The rule's scalars after its state."""
         raise NotImplementedError
+
+    def _read_group(self, group: Group) -> None:
+        """Reads all that a step would, so that a checkpoint which lacks any of it is refused."""
+        self._hyperparameters(group)
 
     def _layout(self) -> StateLayout:
         """For the options as they are now."""
@@ -207,6 +214,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _stepping(self) -> threading.Lock:
         """A launch lets other threads run, and they must not bind its plan again meanwhile."""
         return _fork.step_lock(self)
+
+    @functools.cached_property
+    def _wide_copies(self) -> _remainders.WideCopies:
+        return _remainders.WideCopies()
 
     @property
     def grad_norm(self) -> torch.Tensor:
@@ -264,7 +275,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._unstepped:
             saved["state"] = _state.without(saved["state"], self._unstepped)
         if self.master_weights:
-            saved["state"] = _checkpoint.for_collectives(saved["state"])
+            saved["state"] = self._wide_copies.put_in(saved["state"])
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -274,11 +285,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._unstepped = ()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._wide_copies.take_writes()
         kept = (*self._options, "_step_supports_amp_scaling", "_unstepped")
         return super().__getstate__() | {k: v for k, v in vars(self).items() if k in kept}
 
     def _parameters(self) -> list[torch.Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
+
+    def _check_limit(self, limit: float | None) -> None:
+        if limit is not None and not limit > 0:
+            name = type(self).__name__
+            raise ValueError(f"{name}: max_grad_norm is {limit}, but must be positive")
 
     def _check_state_bits(self) -> None:
         if self.state_bits is not None:
@@ -376,11 +393,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._refuse_repeats(grads)
         self._check_state_bits()
         parts = _split_by_device(grads)
+        self._wide_copies.take_writes()
         with self._making_state(grads):
             if len(parts) > 1:
                 self._step_across(parts, grads)
             else:
                 self._step_on_one(grads, outcome)
+        if not _is_capturing(outcome.step_skipped.device):  # a graph would outlive the copies
+            self._wide_copies.refresh()
         self.had_gradients = True
         is_plain = not any(param.is_complex() or is_sharded(param) for param in params)
         is_plain &= self.state_bits is None or not any(map(_coded.is_out_of_order, params))
@@ -398,13 +418,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _making_state(self, grads: Gradients) -> Iterator[None]:
         """Makes the state that is missing, for a step that may yet be refused or skipped."""
         made: list[_state.Made] = []
-        try:
+        with _state.restored_on_error(self.state, grads):
             for group in self.param_groups:
                 self._make_state(group, [p for p in group["params"] if p in grads], made)
             yield
-        except Exception:
-            _state.unmake(self.state, made)
-            raise
         # An option may have changed by the first step that counts. Only the device knows whether
         # this one did, so this is the one place where a step waits for it.
         from_options = {each.name for each in self._layout().lists if isinstance(each.first, str)}
@@ -449,6 +466,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if found_inf is not None:
             skip |= found_inf.reshape(()) != 0
         if self.max_grad_norm is not None:
+            if getattr(self.max_grad_norm, "is_cpu", True):  # reading a GPU's would wait for it
+                self._check_limit(self.max_grad_norm)
             factor = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
             scale = factor.reciprocal() if scale is None else scale / factor
         return norm, scale, skip
@@ -481,7 +500,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     row = [param, grad, *map(self.state.get(param, {}).get, keys)]
                 rows.append([as_real(local(x)) if isinstance(x, torch.Tensor) else x for x in row])
         sizes = [len(group["params"]) for group in self.param_groups]
-        copy_back = _coded.put_in_order(rows if self.state_bits else [])
+        copy_back = _coded.put_in_order(type(self).__name__, rows if self.state_bits else [])
         run = functools.partial(
             self._stepper_on(device).run,
             _core.Lists(list(zip(*rows, strict=True)), sizes),

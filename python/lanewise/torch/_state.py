@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -130,6 +131,24 @@ def drop_stale_masters(
             state = states.get(param, {})
             if master.name in state and not dtype_for(master, param.dtype, layout.precision):
                 del state[master.name]
+
+
+@contextlib.contextmanager
+def restored_on_error(
+    states: dict[torch.Tensor, dict[str, Any]], params: Iterable[torch.Tensor]
+) -> Iterator[None]:
+    """Puts back the tensors that were these parameters' state, and drops any others."""
+    before = {param: dict(states[param]) if param in states else None for param in params}
+    try:
+        yield
+    except Exception:
+        for param, state in before.items():
+            if state is None:
+                states.pop(param, None)
+            else:
+                states[param].clear()
+                states[param].update(state)
+        raise
 
 
 def unmake(states: dict[torch.Tensor, dict[str, Any]], made: Iterable[Made]) -> None:
