@@ -3,6 +3,7 @@
 #include <array>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "core/nibbles.h"
 #include "core/text.h"
@@ -103,13 +104,12 @@ PyObject* export_as(const Tensor& tensor) {
   static constexpr bool kIsVersioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
   static constexpr const char* kName = kIsVersioned ? kVersionedName : kLegacyName;
   struct Loan : Managed {
-    explicit Loan(Tensor tensor) : Managed{}, kept(std::move(tensor)), bytes(kept.view()) {}
-
     Tensor kept;
-    WholeBytes bytes;
+    std::optional<WholeBytes> bytes;
   };
-  auto loan = std::make_unique<Loan>(tensor);
-  loan->dl_tensor = describe(loan->kept, loan->bytes.view());
+  auto loan = std::make_unique<Loan>();
+  loan->kept = tensor;
+  loan->dl_tensor = describe(loan->kept, loan->bytes.emplace(loan->kept.view()).view());
   loan->deleter = [](Managed* self) { delete static_cast<Loan*>(self); };
   if constexpr (kIsVersioned) {
     loan->version = kVersion;
