@@ -35,10 +35,13 @@ class Quantization {
     Tensor tensor_;
   };
 
+  /// Whether to wait for a device, to check the scale or the zero point that it holds.
+  enum class Wait : bool { No, Yes };
+
   /// Refuses, in the name of `operation`, a scale that is not positive and finite in float32 and a
-  /// zero point outside `dtype`. It waits for `stream` to read a device's, unless for "quantize".
+  /// zero point outside `dtype`. A bad one that was not waited for dequantizes to NaN.
   Quantization(Parameter scale, Parameter zero_point, DType dtype, Stream stream = {},
-               std::string_view operation = "Quantized");
+               std::string_view operation = "Quantized", Wait wait = Wait::Yes);
 
   const Parameter& scale() const { return scale_; }
   const Parameter& zero_point() const { return zero_point_; }
@@ -122,7 +125,7 @@ Results run(const Kernel& kernel, std::span<const Operand> arguments, std::span<
 /// In the plan that such a run gives its Host, the kernel's scalars come this many places later.
 size_t added_tensors(std::span<const Operand> arguments, std::span<const Operand> out);
 
-/// `options.out` takes the codes.
+/// `options.out` takes the codes. It does not wait for a scale or a zero point on a device.
 OperandResults quantize(Tensors x, Quantization::Parameter scale,
                         Quantization::Parameter zero_point, DType dtype,
                         const Options& options = {});

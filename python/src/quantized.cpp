@@ -14,6 +14,7 @@ namespace lanewise {
 namespace {
 
 using namespace nb::literals;
+using Wait = Quantization::Wait;
 
 /// Also gives the stream of a tensor's library.
 Quantization::Parameter to_parameter(nb::handle object, Stream& stream) {
@@ -31,7 +32,8 @@ Quantization::Parameter to_parameter(nb::handle object, Stream& stream) {
 }
 
 Quantization to_quantization(nb::handle beside, nb::handle scale, nb::handle zero_point,
-                             DType dtype, std::string_view operation, const std::string& place) {
+                             DType dtype, std::string_view operation, const std::string& place,
+                             Wait wait) {
   std::array objects{nb::borrow(beside), nb::borrow(scale), nb::borrow(zero_point)};
   unwrap_host_scalars(objects);
   Stream stream;
@@ -40,15 +42,15 @@ Quantization to_quantization(nb::handle beside, nb::handle scale, nb::handle zer
   auto second = naming([&] { return to_parameter(objects[2], stream); }, operation, ": zero_point",
                        place, " ");
   const std::string who = place.empty() ? text(operation) : text(operation, " of x", place);
-  return {std::move(first), std::move(second), dtype, stream, who};
+  return {std::move(first), std::move(second), dtype, stream, who, wait};
 }
 
 PythonQuantized make_quantized(const nb::object& codes, const nb::object& scale,
                                const nb::object& zero_point) {
   if (nb::isinstance<Value>(codes)) return {codes, scale, zero_point, {}};
   const Tensor tensor = naming([&] { return to_tensor(codes); }, "Quantized: codes ");
-  const Quantized checked(
-      tensor, to_quantization(codes, scale, zero_point, tensor.dtype(), "Quantized", ""));
+  const Quantized checked(tensor, to_quantization(codes, scale, zero_point, tensor.dtype(),
+                                                  "Quantized", "", Wait::Yes));
   return {codes, scale, zero_point, checked.quantization()};
 }
 
@@ -60,7 +62,7 @@ nb::object entry(nb::handle object, size_t index) {
 std::vector<Quantization> quantizations_for(nb::handle x, nb::handle scale, nb::handle zero_point,
                                             DType dtype) {
   if (!is_sequence(x) || !(is_sequence(scale) || is_sequence(zero_point))) {
-    return {to_quantization(x, scale, zero_point, dtype, "quantize", "")};
+    return {to_quantization(x, scale, zero_point, dtype, "quantize", "", Wait::No)};
   }
   for (const auto& [list, name] : {std::pair(scale, "scale"), {zero_point, "zero_point"}}) {
     if (is_sequence(list) && nb::len(list) != nb::len(x)) {
@@ -71,7 +73,7 @@ std::vector<Quantization> quantizations_for(nb::handle x, nb::handle scale, nb::
   std::vector<Quantization> all;
   for (size_t i = 0; i < nb::len(x); ++i) {
     all.push_back(to_quantization(entry(x, i), entry(scale, i), entry(zero_point, i), dtype,
-                                  "quantize", text("[", i, "]")));
+                                  "quantize", text("[", i, "]"), Wait::No));
   }
   return all;
 }

@@ -4,7 +4,7 @@
 #include <forward_list>
 
 #include "core/lock.h"
-#include "lanewise/quantized.h"
+#include "formats/quantized.h"
 #include "schedule/kernel_cache.h"
 
 namespace lanewise {
@@ -72,7 +72,7 @@ std::vector<Value> run_variant(const Definition& kernel, const Pattern& pattern,
     if (pattern[k] == kPlain) continue;
     if (arguments[k].dtype() != code_type(k))
       refuse_dtype(arguments[k], text("its codes must be ", code_type(k)));
-    arguments[k] = dequantize(arguments[k], values[at.scale], values[at.scale + 1]);
+    arguments[k] = dequantize_or_nan(arguments[k], values[at.scale], values[at.scale + 1]);
   }
   std::vector<Value> results = kernel.body(arguments);
   for (size_t r = 0; r < std::min(results.size(), pattern.size() - parameters); ++r) {

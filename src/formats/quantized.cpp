@@ -1,7 +1,8 @@
 // Quantization's formulas and checks.
-#include "lanewise/quantized.h"
+#include "formats/quantized.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "core/enums.h"
 #include "core/shape.h"
@@ -40,10 +41,7 @@ void require_good(Value scale, Value zero_point, DType dtype) {
 }
 
 /// Whether a kernel that raises its last parameter finds fault with an element of `tensor`.
-/// `quantize` looks only at the host's: its scale may be yet to be computed, in a recording.
-bool has_fault(const Kernel& check, const Tensor& tensor, DType dtype, Stream stream,
-               std::string_view operation) {
-  if (!tensor.device().is_host() && operation.starts_with("quantize")) return false;
+bool has_fault(const Kernel& check, const Tensor& tensor, DType dtype, Stream stream) {
   bool fault = false;
   const Tensor flag(&fault, DType::Bool, {});
   check({tensor.to(Device(), stream), lowest_code(dtype), highest_code(dtype), flag});
@@ -61,7 +59,7 @@ void check_scale(const Quantization& of, Stream stream, std::string_view operati
       "Quantized", {"scale"}, {"lowest", "highest", "fault"},
       [](Value scale, Value, Value, Value fault) { raise_if(!is_good_scale(scale), fault); });
   if (of.scale().is_tensor()) {
-    if (!has_fault(check, of.scale().tensor(), of.dtype(), stream, operation)) return;
+    if (!has_fault(check, of.scale().tensor(), of.dtype(), stream)) return;
     throw ValueError(text(operation, ": scale has a bad element; each ", kScaleNeed));
   }
   // The doubles that round to a positive and finite float32.
@@ -76,20 +74,20 @@ void check_zero_point(const Quantization& of, Stream stream, std::string_view op
              [](Value zero_point, Value lowest, Value highest, Value fault) {
                raise_if(!is_good_zero_point(zero_point, lowest, highest), fault);
              });
-  const Scalar given = of.zero_point().scalar();
-  const DType type = of.zero_point().is_tensor() ? given.view.dtype : given.dtype;
-  if (!is_integer(type)) {
-    throw TypeError(text(operation, ": zero_point has dtype ", type, ", but must be an integer"));
-  }
   if (of.zero_point().is_tensor()) {
-    if (!has_fault(check, of.zero_point().tensor(), of.dtype(), stream, operation)) return;
+    if (!has_fault(check, of.zero_point().tensor(), of.dtype(), stream)) return;
     throw ValueError(
         text(operation, ": zero_point has a bad element; each ", zero_point_need(of.dtype())));
   }
-  const double zero_point = to_double(given);
+  const double zero_point = to_double(of.zero_point().scalar());
   if (zero_point >= lowest_code(of.dtype()) && zero_point <= highest_code(of.dtype())) return;
   throw ValueError(
       text(operation, ": zero_point is ", zero_point, ", but ", zero_point_need(of.dtype())));
+}
+
+Value decode(Value codes, Value scale, Value zero_point) {
+  const Value steps = cast(codes, DType::Float32) - cast(zero_point, DType::Float32);
+  return steps * cast(scale, DType::Float32);
 }
 
 Value unchanged(Value x) { return x; }
@@ -109,19 +107,36 @@ Value quantize(Value x, Value scale, Value zero_point, DType dtype) {
 Value dequantize(Value codes, Value scale, Value zero_point) {
   if (!is_code(codes.dtype())) refuse_dtype(codes, kCodeNeed);
   require_good(scale, zero_point, codes.dtype());
-  const Value steps = cast(codes, DType::Float32) - cast(zero_point, DType::Float32);
-  return steps * cast(scale, DType::Float32);
+  return decode(codes, scale, zero_point);
+}
+
+Value dequantize_or_nan(Value codes, Value scale, Value zero_point) {
+  const auto is_number = [](Value v) { return v.strength() == Value::Strength::Number; };
+  if (is_number(scale) && is_number(zero_point)) return dequantize(codes, scale, zero_point);
+  const DType dtype = codes.dtype();
+  const Value is_good = is_good_scale(scale) &
+                        is_good_zero_point(zero_point, lowest_code(dtype), highest_code(dtype));
+  const float nan = std::numeric_limits<float>::quiet_NaN();
+  return decode(codes, where(is_good, cast(scale, DType::Float32), nan), zero_point);
 }
 
 Quantization::Quantization(Parameter scale, Parameter zero_point, DType dtype, Stream stream,
-                           std::string_view operation)
+                           std::string_view operation, Wait wait)
     : scale_(std::move(scale)), zero_point_(std::move(zero_point)), dtype_(dtype) {
   check_enum(dtype, kDTypeCount, operation, ": dtype");
   if (!is_code(dtype)) {
     throw TypeError(text(operation, ": the codes' dtype is ", dtype, ", but ", kCodeNeed));
   }
-  check_scale(*this, stream, operation);
-  check_zero_point(*this, stream, operation);
+  const DType type =
+      zero_point_.is_tensor() ? zero_point_.tensor().dtype() : zero_point_.scalar().dtype;
+  const auto is_checked = [&](const Parameter& parameter) {
+    return wait == Wait::Yes || !parameter.is_tensor() || parameter.tensor().device().is_host();
+  };
+  if (is_checked(scale_)) check_scale(*this, stream, operation);
+  if (!is_integer(type)) {
+    throw TypeError(text(operation, ": zero_point has dtype ", type, ", but must be an integer"));
+  }
+  if (is_checked(zero_point_)) check_zero_point(*this, stream, operation);
 }
 
 void Quantization::check_fits(const View& tensor, std::string_view operation,
@@ -155,7 +170,9 @@ Quantized::Quantized(Tensor codes, Quantization quantization)
 
 OperandResults quantize(Tensors x, Quantization::Parameter scale,
                         Quantization::Parameter zero_point, DType dtype, const Options& options) {
-  return quantize(x, {{std::move(scale), std::move(zero_point), dtype, options.stream, "quantize"}},
+  return quantize(x,
+                  {{std::move(scale), std::move(zero_point), dtype, options.stream, "quantize",
+                    Quantization::Wait::No}},
                   options);
 }
 
@@ -184,7 +201,8 @@ OperandResults quantize(Tensors x, std::vector<Quantization> quantizations,
 
 Results dequantize(const Operand& x, const Options& options) {
   static const Kernel copy = kernel("dequantize", {"x"}, unchanged);
-  if (!x.is_quantized() && x.values.size() > 0) throw TypeError("dequantize: x must be Quantized");
+  if (!x.is_quantized() && x.values.size() > 0)
+    throw TypeError("dequantize: x must be Quantized, or Blocks");
   const Operand out(options.out);
   return run(copy, std::span(&x, 1), std::span(&out, 1), options);
 }

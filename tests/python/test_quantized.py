@@ -169,13 +169,21 @@ def test_a_bad_scale_or_zero_point_is_refused(device, scale, zero_point, error, 
     assert codes.numpy().tolist() == [8, 9]
 
 
-def test_quantize_takes_a_scale_from_the_device_as_it_is(device):
+def test_a_bad_scale_that_quantize_does_not_wait_for_decodes_to_nan(device):
     if device == "cpu":
         pytest.skip("the host's tensors are checked")
     x = put(np.array([0, 3, -3], np.float32), device)
-    for scale, codes in (2, [1, 3, -1]), (0, [1, 127, -128]):
-        q = lw.quantize(x, put(np.array(scale, np.float32), device), 1, "int8")
-        assert q.codes.numpy().tolist() == codes
+    scales = np.array([2, 0, -2, np.nan, np.inf, 2], np.float32)
+    zero_points = np.array([1, 1, 1, 1, 1, 128], np.int32)
+    expected = np.array([[0, 4, -4]] + 5 * [3 * [np.nan]])
+    for scale, zero_point, values in zip(scales, zero_points, expected, strict=True):
+        given = [put(np.array(v), device) for v in (scale, zero_point)]
+        q = lw.quantize(x, *given, "int8")
+        np.testing.assert_array_equal(lw.dequantize(q).numpy(), values)
+    rows = put(np.tile(np.array([0, 3, -3], np.float32), (6, 1)), device)
+    q = lw.quantize(rows, *(put(v[:, None], device) for v in (scales, zero_points)), "int8")
+    assert q.codes.numpy()[:4].tolist() == [[1, 3, -1], [1, 127, -128], [1, -1, 3], [1, 1, 1]]
+    np.testing.assert_array_equal(lw.kernel(lambda v: v + 0)(q).numpy(), expected)
 
 
 def test_other_bad_calls(device):

@@ -1,0 +1,11 @@
+// How a kernel loads a quantized operand.
+#pragma once
+
+#include "lanewise/quantized.h"
+
+namespace lanewise {
+
+/// `dequantize`, but NaN where a tensor holds a bad scale or zero point that no one waited to see.
+Value dequantize_or_nan(Value codes, Value scale, Value zero_point);
+
+}  // namespace lanewise
