@@ -236,9 +236,10 @@ bool BlockResults::take(nb::handle object, std::vector<Value>& results) {
   results.insert(results.end(), {values.codes, values.scales});
   if (const Value scale = values.tensor_scale; scale.present()) {
     // Only a reduction's result has one element. One that was given would be broadcast.
+    // The maximum of an empty tensor is -inf, hence the last step.
     const bool is_reduced = scale.strength() == Value::Strength::Total;
     const Group block = blocks::block_of(found->format);
-    results.push_back(is_reduced ? scale : amax(amax(scale, block), Over::Tensor));
+    results.push_back(is_reduced ? scale : max(amax(amax(scale, block), Over::Tensor), scale));
   }
   return true;
 }
@@ -247,6 +248,26 @@ bool BlockResults::operator==(const BlockResults& other) const {
   return std::ranges::equal(entries_, other.entries_, [](const Entry& a, const Entry& b) {
     return a.first == b.first && blocks::describe(a.format) == blocks::describe(b.format);
   });
+}
+
+void BlockResults::check_places(std::span<const Operand> out, std::string_view kernel) const {
+  const auto check = [&](size_t place, DType dtype, std::string_view format) {
+    if (place >= out.size()) return;
+    const Tensors& tensors = out[place].values.tensors();
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const View view = tensors[i];
+      if (!view.present() || view.dtype == dtype) continue;
+      throw TypeError(text(kernel, ": ",
+                           blocks::label(text("out[", place, "]"), tensors.is_list(), i),
+                           " has dtype ", view.dtype, ", but ", format, " needs ", dtype));
+    }
+  };
+  for (const Entry& entry : entries_) {
+    const blocks::Facts& facts = blocks::facts_of(entry.format);
+    check(entry.first, facts.code, facts.name);
+    check(entry.first + 1, facts.scale, facts.name);
+    if (facts.has_tensor_scale()) check(entry.first + 2, DType::Float32, facts.name);
+  }
 }
 
 nb::object BlockResults::assemble(nb::handle results, const Results& made) const {

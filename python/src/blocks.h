@@ -29,6 +29,9 @@ class BlockResults {
   bool empty() const { return entries_.empty(); }
   bool operator==(const BlockResults& other) const;
 
+  /// Refuses places that could not be assembled, which would otherwise be written first.
+  void check_places(std::span<const Operand> out, std::string_view kernel) const;
+
   /// What a call returns, given the tuple of its tensors or lists, and those that it made.
   nb::object assemble(nb::handle results, const Results& made) const;
 

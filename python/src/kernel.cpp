@@ -67,7 +67,10 @@ class PythonKernel : public Callable {
     if (!is_traced(call.arguments)) {
       std::optional<nb::object> result = turn_to_pytorch(self, call);
       Results made;
-      if (!result) result = launch(kernel_, call.arguments, call.out, call.skip_if, &made);
+      const auto check = [this](std::span<const Operand> places) {
+        if (blocks_) blocks_->check_places(places, kernel_.definition().name);
+      };
+      if (!result) result = launch(kernel_, call.arguments, call.out, call.skip_if, &made, check);
       return blocks_ && !blocks_->empty() ? blocks_->assemble(*result, made) : std::move(*result);
     }
     if (!call.out.is_none() || !call.skip_if.is_none()) {

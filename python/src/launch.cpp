@@ -21,6 +21,7 @@ class Preparer : public Host {
 }  // namespace
 
 void KernelCaller::run(Plan& plan, Stream stream) {
+  if (check_) check_();
   for (size_t k = 0; k < arguments_.size(); ++k) {
     if (plan.writes(k < first_scalar_ ? k : k + shift_)) mark_written(arguments_[k]);
   }
@@ -54,7 +55,7 @@ std::vector<Argument> lend_arguments(Caller& caller, const Definition& kernel,
 }
 
 nb::object launch(const Kernel& kernel, std::span<const nb::handle> given, nb::handle out,
-                  nb::handle skip_if, Results* made) {
+                  nb::handle skip_if, Results* made, const PlaceCheck& check) {
   const Definition& definition = kernel.definition();
   std::vector<nb::object> objects;
   objects.reserve(given.size());
@@ -84,6 +85,7 @@ nb::object launch(const Kernel& kernel, std::span<const nb::handle> given, nb::h
   }
   caller.shift_scalars(definition.tensors.size(),
                        added_tensors(arguments, places) + in_blocks.size());
+  if (check && !places.empty()) caller.before_run([&] { check(places); });
 
   Results own;
   Results& results = made != nullptr ? *made : own;

@@ -1,9 +1,11 @@
 // A kernel's call on Python's objects, as PyTorch's autograd does not see it.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "caller.h"
+#include "lanewise/quantized.h"
 #include "tracing.h"
 
 namespace lanewise {
@@ -20,12 +22,16 @@ class KernelCaller : public Caller {
     shift_ = shift;
   }
 
+  /// Called once the body is traced, and before anything is written.
+  void before_run(std::function<void()> check) { check_ = std::move(check); }
+
   void run(Plan& plan, Stream stream) override;
 
  private:
   std::span<const nb::handle> arguments_;
   size_t first_scalar_ = 0;
   size_t shift_ = 0;
+  std::function<void()> check_;
 };
 
 /// One parameter's object. An error names the kernel and the parameter.
@@ -33,10 +39,13 @@ Argument lend_argument(Caller& caller, const Definition& kernel, size_t slot, nb
 std::vector<Argument> lend_arguments(Caller& caller, const Definition& kernel,
                                      std::span<const nb::handle> objects);
 
+/// May refuse the places of a call, knowing what the body returns.
+using PlaceCheck = std::function<void(std::span<const Operand>)>;
+
 /// Gives what the call returns. `out` is None, a place, or a tuple with a place or None for each
 /// result. `made` gets the new tensors.
 nb::object launch(const Kernel& kernel, std::span<const nb::handle> arguments, nb::handle out,
-                  nb::handle skip_if, Results* made = nullptr);
+                  nb::handle skip_if, Results* made = nullptr, const PlaceCheck& check = {});
 
 /// A body's TypeError, in the form that the planner looks for when it guesses an empty list's
 /// dtype.

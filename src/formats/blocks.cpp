@@ -2,12 +2,15 @@
 #include "formats/blocks.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <tuple>
 
 #include "core/enums.h"
+#include "core/nibbles.h"
 #include "core/shape.h"
 #include "ops/registry.h"
+#include "plan/overlap.h"
 #include "schedule/kernel_cache.h"
 
 namespace lanewise {
@@ -91,11 +94,59 @@ const Blocks& checked_place(std::span<const Blocks> out, size_t index, bool is_l
     refuse(" is ", describe(place.format()), ", but the result is ", describe(format));
   if (place.codes().shape() != x.shape())
     refuse(" has shape ", place.codes().shape(), ", but the result has shape ", x.shape());
+  if (!place.codes().writable()) refuse(".codes is read-only");
   // Swizzled scales are written last, which is too late to refuse them.
   if (!place.scales().writable()) refuse(".scales is read-only");
   if (format.scale_layout == kSwizzled && place.scales().strides()[0] == 0 && x.size() > 0)
     refuse(".scales repeats its elements, but is written");
   return place;
+}
+
+/// No one launch sees swizzled scales beside the other tensors, so none would find them overlap.
+void check_swizzled_apart(std::span<const Tensor> x, std::span<const Blocks> out, bool is_list) {
+  constexpr std::string_view kScales = ".scales";
+  struct Region {
+    uint64_t begin;
+    uint64_t end;
+    const Tensor* tensor;
+    size_t index;
+    std::string_view part;  // of `out`, or empty for `x`
+  };
+  const auto address = [](const Tensor& of) { return std::bit_cast<uintptr_t>(of.view().data); };
+  std::vector<Region> regions;
+  for (size_t i = 0; i < x.size(); ++i) {
+    const auto add = [&](const Tensor& tensor, std::string_view part) {
+      if (!tensor.view().present() || tensor.size() == 0) return;
+      const Extent extent = extent_of(tensor.shape(), tensor.strides()).value_or(Extent{});
+      regions.push_back({address(tensor) + byte_offset(extent.first, tensor.dtype()),
+                         address(tensor) + byte_end(extent.end, tensor.dtype()), &tensor, i, part});
+    };
+    add(x[i], "");
+    add(out[i].codes(), ".codes");
+    add(out[i].scales(), kScales);
+    add(out[i].tensor_scale(), ".tensor_scale");
+  }
+  const auto check = [&](const Region& scales, const Region& other) {
+    const Tensor& a = *scales.tensor;
+    const Tensor& b = *other.tensor;
+    if (a.device() != b.device()) return;
+    const Overlap found = overlap(a.view(), address(a), WholeBytes(b.view()).view(), address(b));
+    if (found == Overlap::No) return;
+    throw ValueError(text(kName, ": ", label("out", is_list, scales.index), kScales,
+                          found == Overlap::Yes ? " overlaps " : " may overlap ",
+                          label(other.part.empty() ? "x" : "out", is_list, other.index), other.part,
+                          ", and is written"));
+  };
+  std::ranges::stable_sort(regions, {}, &Region::begin);
+  for (auto first = regions.begin(); first != regions.end(); ++first) {
+    for (auto next = first + 1; next != regions.end() && next->begin < first->end; ++next) {
+      if (first->part == kScales) {
+        check(*first, *next);
+      } else if (next->part == kScales) {
+        check(*next, *first);
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -170,6 +221,8 @@ std::vector<Blocks> quantize_blocks(Tensors x, const BlockFormat& format, const 
     if (facts_of(known).has_tensor_scale()) tensor_scales.emplace_back(made[i].tensor_scale());
   }
   if (made.empty()) return made;
+  if (!own.out.empty() && known.scale_layout == kSwizzled)
+    check_swizzled_apart(inputs, own.out, is_list);
   inputs = with_rows_contiguous(std::move(inputs), options);
   if (!inputs.empty()) x = is_list ? Tensors(inputs) : Tensors(inputs[0]);
 

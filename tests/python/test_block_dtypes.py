@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lanewise as lw
+import lanewise.torch
 from support import assert_same_bits, put
 
 E8M0, FP4 = "float8_e8m0fnu", "float4_e2m1fn"
@@ -310,3 +311,11 @@ def test_overlap_is_judged_by_bytes():
     pairs = as_torch_fp4(np.zeros(8))
     with pytest.raises(ValueError, match="out overlaps x"):
         lw.cast(pairs[:4], "int8", out=pairs.view(torch.int8))
+
+
+@pytest.mark.parametrize("dtype", [FP4, E8M0])
+def test_an_optimizer_refuses_such_a_parameter(dtype):
+    param = lw.cast(torch.ones(4, 4), dtype)
+    param.grad = lw.cast(torch.ones(4, 4), dtype)
+    with pytest.raises(TypeError, match=rf"adam: params\[0\] has dtype {dtype}"):
+        lanewise.torch.Adam([param]).step()

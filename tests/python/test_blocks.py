@@ -439,3 +439,45 @@ def test_other_refusals():
     either(X, wide=True)
     with pytest.raises(TypeError, match="must return the same kinds of Blocks"):
         either(X, wide=False)
+
+
+def test_swizzled_scales_that_overlap_are_refused_before_any_write():
+    memory = np.full(2048, 7, np.uint8)
+    x = memory[1024:1536].view(f32).reshape(2, 64)
+
+    def place(codes_at, scales_at):
+        codes = memory[codes_at : codes_at + 128].view(e4m3).reshape(2, 64)
+        scales = memory[scales_at : scales_at + 512].view(e8m0)
+        return lw.Blocks(codes, scales, "mxfp8", scale_layout="swizzled")
+
+    for given, out, message in [
+        (x, place(0, 127), "out.scales overlaps out.codes"),
+        (x, place(511, 0), "out.scales overlaps out.codes"),
+        (x, place(0, 513), "out.scales overlaps x"),
+        ([x, x], [place(0, 256), place(128, 257)], r"out\[0\].scales overlaps out\[1\].scales"),
+    ]:
+        with pytest.raises(ValueError, match="quantize_blocks: " + message):
+            lw.quantize_blocks(given, "mxfp8", scale_layout="swizzled", out=out)
+        assert (memory == 7).all()
+    q = lw.quantize_blocks(x, "mxfp8", scale_layout="swizzled", out=place(384, 512))
+    assert_same_bits(q.codes, reference(x, "mxfp8")[0])
+
+
+@pytest.mark.parametrize("wrong", range(3))
+def test_a_kernel_refuses_places_that_make_no_blocks_before_any_write(wrong):
+    x = torch.ones(2, 32)
+    q = lw.quantize_blocks(x, "nvfp4")
+    out = [q.codes, q.scales, q.tensor_scale.reshape(1)]
+    out[wrong] = torch.zeros([(2, 32), (2, 2), (1,)][wrong], dtype=torch.float64)
+    before = [place.reshape(-1).view(torch.uint8).tolist() for place in out]
+    with pytest.raises(TypeError, match=rf"out\[{wrong}\] has dtype float64, but nvfp4 needs"):
+        lw.kernel(lambda v: lw.quantize_blocks(v, "nvfp4"))(-3 * x, out=tuple(out))
+    assert [place.reshape(-1).view(torch.uint8).tolist() for place in out] == before
+
+
+def test_a_kernel_keeps_the_tensor_scale_of_an_empty_tensor(device):
+    to_nvfp4 = lw.kernel(lambda x, *, given: lw.quantize_blocks(x, "nvfp4", tensor_scale=given))
+    xs = [put(np.ones(shape, f32), device) for shape in [(0, 16), (2, 16), (2, 0)]]
+    for given, expected in (0.5, [0.5] * 3), ([0.25, 0.5, 2.0], [0.25, 0.5, 2.0]):
+        assert [q.tensor_scale.item() for q in to_nvfp4(xs, given=given)] == expected
+    assert to_nvfp4(xs[0], given=0.5).tensor_scale.item() == 0.5

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lanewise import _core
-from lanewise._interop import dtype_name
+from lanewise._interop import dtype_name, torch_dtype
 from lanewise._state_layout import Coding, StateLayout
 from lanewise.torch import _coded
 from lanewise.torch._sharding import local
@@ -40,7 +40,7 @@ def dtype_for(
     name = declared.dtype_for(param.to_real(), precision)
     if name is None:
         return None
-    dtype: torch.dtype = getattr(torch, name)
+    dtype: torch.dtype = torch_dtype(name)
     if param.is_complex and not declared.is_scalar:
         return torch.promote_types(dtype, torch.float32).to_complex()
     return dtype
