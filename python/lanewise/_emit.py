@@ -57,6 +57,7 @@ def builtins() -> dict[str, _Operation]:
         "cross_entropy": {"logits": x, "target": _Operand("int64", x.shape[:-1])},
         "norm": {"tensors": x},
         "quantize": {"x": x, "scale": 0.1, "zero_point": 0, "dtype": "int8"},
+        "quantize_blocks": {"x": x, "format": "mxfp8"},
         "unscale_": {"grads": x, "found_inf": one, "inv_scale": one},
         "update_scale_": {
             "scale": _Operand(shape=()),

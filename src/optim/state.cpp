@@ -161,8 +161,10 @@ std::vector<StateList> state_lists(const Rule& rule) {
 
 PrecisionState take_precision_state(const Rule& rule, std::vector<Argument>& arguments) {
   constexpr size_t kFirstCoded = kMasterStorages + 1;
-  const size_t own = rule.kernel.definition().tensors.size() + rule.scalar_states;
-  if (arguments.size() < own + kFirstCoded) throw ValueError("a step has too few lists");
+  const size_t tensors = rule.kernel.definition().tensors.size();
+  if (arguments.size() < tensors + kFirstCoded) throw ValueError("a step has too few lists");
+  // A caller that gives its scalar state as numbers has no lists for it, and none for codes.
+  const size_t own = std::min(tensors + rule.scalar_states, arguments.size() - kFirstCoded);
   const auto added = std::span(arguments).subspan(own);
   PrecisionState state{added[0].tensors(), added[1].tensors(), added[2].tensors()};
   const auto coded = added.subspan(kFirstCoded);

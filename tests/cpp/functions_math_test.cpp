@@ -214,8 +214,8 @@ void check_near_right_angles(std::initializer_list<T> nearest_of_all) {
     worst.add(error_in_ulp(math::cos(Plain<T>(x)).raw, std::cos(static_cast<long double>(x))), x);
   };
   std::ranges::for_each(nearest_of_all, visit);
-  for (long double n = 1; n < 0x1p50; n = std::ceil(n * 1.0001L)) {
-    visit(T(n * std::numbers::pi_v<long double> / 2));
+  for (int64_t n = 1; n < int64_t{1} << 50; n += n / 10000 + 1) {
+    visit(T(static_cast<long double>(n) * std::numbers::pi_v<long double> / 2));
   }
   worst.expect_within(3, "ULP");
 }

@@ -87,6 +87,8 @@ def test_nearest_and_widening_agree_with_ml_dtypes_and_pytorch(device):
     every = np.arange(0x7F81, dtype=np.uint16).view(ml_dtypes.bfloat16)
     both = np.concatenate([every, -every])
     assert_same_bits(lw.cast(put(both, device), FP4), to_fp4(both))
+    # PyTorch 2.11 rounds up everything between the two smallest codes. gfloat's test has those.
+    every = every[(every <= 2.0**-127) | (every >= 1.5 * 2.0**-127)]
     theirs = torch.from_numpy(every.astype(np.float32)).to(torch.float8_e8m0fnu)
     assert_same_bits(codes_of(lw.cast(put(every, device), E8M0)), theirs.view(torch.uint8))
     for name, count in [(FP4, 16), (E8M0, 256)]:

@@ -6,7 +6,10 @@ is ours. So every argument keeps its meaning, and a step of the model's own is n
 
 from __future__ import annotations
 
+import dis
 import inspect
+import itertools
+from types import CodeType
 from typing import Any
 
 import torch
@@ -53,6 +56,16 @@ class _View:
         setattr(self._viewed[0], name, value)
 
 
+def _asks_for_its_class(forward: CodeType) -> bool:
+    """A view is no instance of the model's class."""
+    own = forward.co_varnames[0]
+    return bool({"super", "__class__"} & set(forward.co_names)) or any(
+        # One instruction may load two names.
+        asker.argval in ("isinstance", "type") and own in subject.argrepr.split(", ")
+        for asker, subject in itertools.pairwise(dis.get_instructions(forward))
+    )
+
+
 class _PutOff:
     """Stands for the head during one forward."""
 
@@ -80,9 +93,7 @@ class LanguageModel(patch.Patch):
     def __init__(self, model: Any, keep_logits: bool) -> None:
         self._loss = Loss(model.loss_function)
         self._labels_place = list(inspect.signature(model.forward).parameters).index("labels")
-        # A view is no instance of the model's class.
-        names = inspect.unwrap(type(model).forward).__code__.co_names
-        self._takes_a_view = not {"super", "isinstance", "type", "__class__"} & set(names)
+        self._takes_a_view = not _asks_for_its_class(inspect.unwrap(type(model).forward).__code__)
         #: The head's name among the children, if training need not compute logits.
         self.head: str | None = None
         #: Or else why it must.
