@@ -85,7 +85,13 @@ Value sigmoid(Value x) { return call(Function::sigmoid, x); }
 Value tanh(Value x) { return call(Function::tanh, x); }
 Value gelu(Value x, std::string_view approximate) { return gelu_by(x, approximation(approximate)); }
 Value mish(Value x) { return call(Function::mish, x); }
-Value logsigmoid(Value x) { return -call(Function::softplus, -real(x, 1), 0); }
+// NVIDIA's Vulkan driver flushes a subnormal tail if it is negated, though not in a product. So the
+// sign is one that a compiler cannot fold.
+Value logsigmoid(Value x) {
+  x = real(x, 1);
+  const Value sign = where(isnan(x), detach(x), -1);
+  return call(Function::softplus, -x, 0) * sign;
+}
 
 Value softplus(Value x, Value beta, Value threshold) {
   constexpr int kLinear = 40;  // From here on the result is x, to the last bit.
