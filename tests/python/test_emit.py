@@ -73,6 +73,10 @@ VARIANTS = {
     "to fp8, overflowing": lambda: lw.cast(empty(9, dtype="bfloat16"), "float8_e4m3fn"),
     "from fp8": lambda: lw.cast(empty(9, dtype="float8_e4m3fn"), "float32"),
     "stochastic": lambda: lw.cast(empty(9), "bfloat16", "stochastic"),
+    "fp4 by blocks": lambda: lw.dequantize(lw.quantize_blocks(empty(8, 64), "nvfp4")),
+    "8-bit state": lambda: _emit.builtins()["adamw"].function(
+        **_emit.builtins()["adamw"].arguments | {"params": empty(64, 256), "state_bits": 8}
+    ),
     "quantized": lambda: lw.gelu(lw.Quantized(empty(9, dtype="int8"), 0.1, 3)),
 }
 
