@@ -56,7 +56,8 @@ struct DeviceInfo {
   PFN_vkGetInstanceProcAddr loader = nullptr;
 };
 
-/// The caller's device as a lanewise Device. It must be destroyed before the VkDevice.
+/// The caller's device as a lanewise Device. It must be destroyed before the VkDevice. Once its
+/// tensors have gone too, a later one may get the same Device.
 class AdoptedDevice {
  public:
   /// Probes the device's arithmetic, which submits to the queue and waits.
@@ -90,8 +91,8 @@ BufferOffset locate(const Tensor& tensor);
 void flush(Device device);
 
 /// As a call's stream, it records the call into the caller's command buffer, which may then be
-/// submitted any number of times. It keeps the calls' tables, scratch and tensors, so it must live
-/// until the last such submission has ended.
+/// submitted any number of times. It keeps the calls' kernels, tables, scratch and tensors, so it
+/// must live until the last such submission has ended. A call on another device is refused.
 class Recording {
  public:
   Recording(Device device, VkCommandBuffer commands);
@@ -106,7 +107,8 @@ class Recording {
   Stream stream_;
 };
 
-/// A stream on which a call is checked and compiled, but not run.
+/// A stream on which a call is checked and compiled, but not run, whatever its device. It also
+/// compiles general kernels, which serve later calls of other sizes: see docs/vulkan.md.
 Stream compile_only();
 
 }  // namespace lanewise::vulkan

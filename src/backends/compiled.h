@@ -1,22 +1,29 @@
 // For the back ends that compile a printed source: their kernels, and where a call's tables lie.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include "codegen/dialect.h"
 #include "core/backend.h"
 
 namespace lanewise {
 
-struct Printed : Executable {
+struct Printed : Executable, std::enable_shared_from_this<Printed> {
   Source source;
 };
 
 inline const Source& source_of(const Launch& launch) {
   return static_cast<const Printed*>(launch.executable)->source;
+}
+
+/// Keeps a launch's kernel in its cache.
+inline std::shared_ptr<const void> hold_kernel(const Launch& launch) {
+  return static_cast<const Printed*>(launch.executable)->shared_from_this();
 }
 
 /// A device's kernels, by their source. `Code` is the driver's handle. Any thread may use it.
@@ -32,7 +39,7 @@ class KernelCache {
   std::shared_ptr<const Executable> find_or_build(Source source, const Build& build) {
     std::unique_lock lock(mutex_);
     const auto known = by_source_.find(source.text);
-    if (known != by_source_.end()) return known->second;
+    if (known != by_source_.end()) return hand_out(known->second);
     lock.unlock();
 
     auto kernel = std::make_shared<Compiled>();
@@ -40,7 +47,24 @@ class KernelCache {
     kernel->chunk = source.chunk;
     kernel->source = std::move(source);
     lock.lock();
-    return by_source_.try_emplace(kernel->source.text, kernel).first->second;
+    return hand_out(by_source_.try_emplace(kernel->source.text, kernel).first->second);
+  }
+
+  /// Forgets the kernels that nobody holds, but for the `spare` that were last asked for, and gives
+  /// their code. The device may still be running it.
+  std::vector<Code> evict(size_t spare) {
+    const std::scoped_lock lock(mutex_);
+    std::vector<Compiled*> dead;
+    for (const auto& [text, kernel] : by_source_) {
+      if (kernel.use_count() == 1) dead.push_back(kernel.get());
+    }
+    std::ranges::sort(dead, std::greater(), &Compiled::asked_at);
+    std::vector<Code> evicted;
+    for (size_t k = spare; k < dead.size(); ++k) {
+      evicted.push_back(std::move(dead[k]->code));
+      by_source_.erase(by_source_.find(dead[k]->source.text));
+    }
+    return evicted;
   }
 
   void clear() {
@@ -51,10 +75,17 @@ class KernelCache {
  private:
   struct Compiled : Printed {
     Code code{};
+    uint64_t asked_at = 0;
   };
 
+  std::shared_ptr<const Executable> hand_out(const std::shared_ptr<Compiled>& kernel) {
+    kernel->asked_at = ++requests_;
+    return kernel;
+  }
+
   std::mutex mutex_;
-  std::map<std::string_view, std::shared_ptr<const Compiled>> by_source_;
+  std::map<std::string_view, std::shared_ptr<Compiled>> by_source_;
+  uint64_t requests_ = 0;
 };
 
 /// Zero for a table that travels in the kernel's arguments.

@@ -1,6 +1,7 @@
 // What a back end provides. It runs programs, and knows no operation.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -39,12 +40,32 @@ struct Work {
   std::function<void(uint64_t scratch)> fill;
 };
 
+/// lanewise's own streams are numbers above every address, so that no back end takes one for a
+/// queue. This one only compiles, and each after it is a recording.
+inline constexpr uint64_t kCompileOnly = uint64_t{0xFFFF} << 48;
+
+inline bool is_compile_only(Stream stream) {
+  return reinterpret_cast<uintptr_t>(stream.handle) == kCompileOnly;
+}
+inline bool is_recording(Stream stream) {
+  return reinterpret_cast<uintptr_t>(stream.handle) > kCompileOnly;
+}
+
 /// An open device. Any thread may use it.
 class Runtime {
  public:
   virtual ~Runtime() = default;
 
   virtual std::string description() const = 0;
+  /// Whether it is a GPU's driver that runs on the CPU.
+  virtual bool is_software() const { return false; }
+  /// Whether `submit` knows recordings.
+  virtual bool can_record() const { return false; }
+
+  /// A closed device refuses all work. It is never destroyed, so its address tells it from others.
+  bool is_closed() const { return is_closed_; }
+  /// Closed, and without a tensor that could be taken for one of the next device of its name.
+  virtual bool is_vacant() const { return false; }
 
   /// Whether the hardware runs a cast that is not a plain one. `uncorrected` asks instead whether
   /// it has an instruction at all, whatever its answers: what a node marked kUncorrected runs.
@@ -62,6 +83,9 @@ class Runtime {
   /// No other call touches the work's scratch until its last launch has ended.
   virtual void submit(Stream stream, const Work& work) = 0;
   virtual size_t scratch_bytes() = 0;
+
+ protected:
+  std::atomic<bool> is_closed_ = false;
 };
 
 struct Backend {
@@ -82,7 +106,7 @@ const Backend& backend_named(std::string_view name);
 Runtime& runtime(Device device);
 
 /// Names a device that the caller has opened. `devices` does not list it, and no other gets its
-/// name.
+/// name until it is vacant.
 Device add_device(const Backend& backend, std::unique_ptr<Runtime> opened);
 
 }  // namespace lanewise

@@ -6,7 +6,6 @@
 #include <array>
 #include <atomic>
 #include <charconv>
-#include <tuple>
 
 #include "core/backend.h"
 #include "core/lock.h"
@@ -121,14 +120,16 @@ Runtime& runtime(Device device) {
 Device add_device(const Backend& backend, std::unique_ptr<Runtime> opened) {
   constexpr int kFirstAdded = 32;
   const size_t place = std::ranges::find(backends(), &backend) - backends().begin();
+  static auto& added = *new std::vector<std::unique_ptr<Runtime>>;
+  const std::scoped_lock lock(setup_mutex());
   for (int index = kFirstAdded; index < kMaxDevices; ++index) {
-    Runtime* none = nullptr;
-    if (!entry_of(device_of(place, index)).compare_exchange_strong(none, opened.get())) continue;
-    std::ignore = opened.release();
+    std::atomic<Runtime*>& entry = entry_of(device_of(place, index));
+    if (const Runtime* const last = entry; last != nullptr && !last->is_vacant()) continue;
+    entry = added.emplace_back(std::move(opened)).get();
     return device_of(place, index);
   }
-  throw DeviceError(
-      text(backend.name, ": a process may adopt at most ", kMaxDevices - kFirstAdded, " devices"));
+  throw DeviceError(text(backend.name, ": at most ", kMaxDevices - kFirstAdded,
+                         " devices may be adopted, or still have tensors, at one time"));
 }
 
 std::vector<Device> devices() {

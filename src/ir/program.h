@@ -94,6 +94,8 @@ struct Walk {
   bool single = false;
   /// For a grouped program. Its first dimension is the last axis, and the others count the rows.
   Units units{};
+  /// It assumes nothing of the sizes or the strides: see plan/general.h.
+  bool is_general = false;
 
   auto operator<=>(const Walk&) const = default;
 };

@@ -7,6 +7,7 @@
 #include "core/lock.h"
 #include "core/nibbles.h"
 #include "core/shape.h"
+#include "plan/general.h"
 #include "plan/units.h"
 
 namespace lanewise {
@@ -77,21 +78,47 @@ Program Dispatch::program() const {
   return program;
 }
 
-void Dispatch::compile(const Arguments& arguments, Runtime& runtime) {
-  {
-    const std::scoped_lock lock(setup_mutex());
-    executable_ = stage_->compiled[{&runtime, walk_}];
-  }
-  if (executable_) return;
+std::shared_ptr<const Executable> Dispatch::compile(const Arguments& arguments, Runtime& runtime,
+                                                    const Walk& walk) const {
+  auto& compiled = stage_->compiled;
+  std::unique_lock lock(setup_mutex());
+  if (const auto known = compiled.find({&runtime, walk}); known != compiled.end())
+    return known->second;
+  lock.unlock();
+
+  Program program = stage_->program;
+  program.walk = walk;
+  std::shared_ptr<const Executable> executable;
   try {
-    executable_ = runtime.compile(program());
+    executable = runtime.compile(program);
   } catch (const NeedsFloat64&) {
     refuse_float64(arguments);
   } catch (const ValueError& error) {
     arguments.fail<ValueError>(error.what());
   }
+  lock.lock();
+  std::erase_if(compiled, [](const auto& entry) { return entry.first.first->is_closed(); });
+  return compiled[{&runtime, walk}] = executable;
+}
+
+void Dispatch::compile_ahead(const Arguments& arguments, Runtime& runtime) const {
+  if (walk_.is_general) compile(arguments, runtime, tuned_);
+  if (const std::optional<Walk> general = general_walk(*stage_))
+    compile(arguments, runtime, *general);
+}
+
+/// Takes the general walk, if that has been compiled ahead and the tuned one has not.
+void Dispatch::avoid_compiling(const Runtime& runtime, int64_t elements) {
   const std::scoped_lock lock(setup_mutex());
-  stage_->compiled[{&runtime, walk_}] = executable_;
+  const Walk* general = nullptr;
+  for (const auto& [key, executable] : stage_->compiled) {
+    if (key.first != &runtime) continue;
+    if (key.second == walk_) return;
+    if (key.second.is_general) general = &key.second;
+  }
+  if (general == nullptr || !suits_general_walk(*stage_, layouts_, elements)) return;
+  tuned_ = walk_;
+  walk_ = *general;
 }
 
 void Dispatch::write_layout(const Program& format, size_t item) {
@@ -136,7 +163,7 @@ uint64_t Dispatch::write_item(const Program& format, size_t item) {
          (layout.count / sizes[0] / sizes[1]);
 }
 
-Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime) {
+Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime, int64_t elements) {
   const Program& own = stage_->program;
   walk_ = own.kind == Kind::Grouped ? choose_units(*stage_, layouts_, size_class_)
                                     : choose_walk(own, layouts_);
@@ -147,7 +174,8 @@ Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime) {
     }
   }
   walk_.single = entries_.size() == 1;
-  compile(arguments, runtime);
+  avoid_compiling(runtime, elements);
+  executable_ = compile(arguments, runtime, walk_);
 
   const Program format{own.kind, {}, own.operands, own.fields, own.host_words, walk_};
   item_size_ = format.item_words();

@@ -38,8 +38,10 @@ class Dispatch {
            std::span<const Part> parts);
 
   /// After the last item: chooses the walk, compiles the program, and writes the parts of the table
-  /// that last.
-  Launch prepare(const Arguments& arguments, Runtime& runtime);
+  /// that last. `elements` are the whole call's.
+  Launch prepare(const Arguments& arguments, Runtime& runtime, int64_t elements);
+  /// Compiles the kernel that is tuned to these items, and the general one.
+  void compile_ahead(const Arguments& arguments, Runtime& runtime) const;
   Program program() const;
 
   /// Writes this call's addresses and numbers into the table. `address` is the scratch memory's.
@@ -54,7 +56,9 @@ class Dispatch {
   };
 
   uint64_t* item_words(size_t item) { return table_.data() + entries_.size() + item * item_size_; }
-  void compile(const Arguments& arguments, Runtime& runtime);
+  std::shared_ptr<const Executable> compile(const Arguments& arguments, Runtime& runtime,
+                                            const Walk& walk) const;
+  void avoid_compiling(const Runtime& runtime, int64_t elements);
   /// Gives the item's chunks.
   uint64_t write_item(const Program& format, size_t item);
   void write_layout(const Program& format, size_t item);
@@ -68,6 +72,8 @@ class Dispatch {
   std::vector<uint64_t> offsets_;
 
   Walk walk_;
+  /// While `walk_` is the general one: the one for which it stands in.
+  Walk tuned_;
   std::shared_ptr<const Executable> executable_;
   std::vector<uint64_t> table_;
   size_t item_size_ = 0;

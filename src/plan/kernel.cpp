@@ -6,9 +6,24 @@
 namespace lanewise {
 namespace {
 
+struct Shelf {
+  std::unique_ptr<Plan> plan;
+  /// Those whose compiled code the plan may hold, by their serials.
+  std::map<uint64_t, std::weak_ptr<Kernel::Cache>> kernels;
+};
+
 std::unique_ptr<Plan>& shelf_for(const Kernel& kernel) {
-  thread_local std::array<std::unique_ptr<Plan>, 64> shelves;
-  return shelves[kernel.cache()->serial % shelves.size()];
+  thread_local std::array<Shelf, 64> shelves;
+  const uint64_t serial = kernel.cache()->serial;
+  Shelf& shelf = shelves[serial % shelves.size()];
+  if (shelf.kernels.contains(serial)) return shelf.plan;
+  // A new kernel is the occasion to let go of the dead ones.
+  for (Shelf& each : shelves) {
+    if (std::erase_if(each.kernels, [](const auto& entry) { return entry.second.expired(); }) > 0)
+      each.plan.reset();
+  }
+  shelf.kernels.emplace(serial, kernel.cache());
+  return shelf.plan;
 }
 
 }  // namespace

@@ -38,7 +38,9 @@ void Plan::State::bind(const Kernel& kernel, const Call& call) {
   const DefaultFloatMode float_mode;
   Kernel::Cache& cache = *kernel.cache();
   const uint64_t planned_for = std::exchange(kernel_serial_, 0);
-  if (arguments_.take(cache, call) || planned_for != cache.serial) {
+  if (arguments_.take(cache, call) || planned_for != cache.serial || is_outdated_ ||
+      runtime_->is_closed()) {
+    if (std::exchange(is_outdated_, false)) description_.clear();
     arguments_.check();
     runtime_ = &runtime(arguments_.device());
     if (!recall(cache.serial)) {
@@ -48,7 +50,8 @@ void Plan::State::bind(const Kernel& kernel, const Call& call) {
       if (count_recordings(cache) != recordings) return bind(kernel, call);
       plan_memory_check(cache.is_derived());
       launches_.clear();
-      for (Dispatch& each : dispatches_) launches_.push_back(each.prepare(arguments_, *runtime_));
+      for (Dispatch& each : dispatches_)
+        launches_.push_back(each.prepare(arguments_, *runtime_, elements_));
       description_ = wanted_;
     }
   }
@@ -66,6 +69,7 @@ bool Plan::State::recall(uint64_t kernel_serial) {
   wanted_.clear();
   if (arguments_.items() > kMostItems) return false;
   wanted_.push_back(static_cast<int64_t>(kernel_serial));
+  wanted_.push_back(reinterpret_cast<intptr_t>(runtime_));
   arguments_.describe(wanted_);
   if (description_ != wanted_) {
     auto found = std::ranges::find(earlier_, wanted_, &Planned::description_);
@@ -95,10 +99,21 @@ void Plan::State::outline(const Kernel& kernel, const Call& call) {
 void Plan::State::run(Stream stream) {
   if (kernel_serial_ == 0) throw ValueError("a plan must be bound before it runs");
   if (dispatches_.empty()) return;
+  if (is_compile_only(stream)) return compile_ahead();
+  if (is_recording(stream) && !runtime_->can_record()) {
+    arguments_.fail<ValueError>("stream is a Vulkan Recording, but the tensors are on ",
+                                arguments_.device());
+  }
   const auto fill = [this](uint64_t address) {
     for (Dispatch& each : dispatches_) each.fill(arguments_, scratch_, address);
   };
   runtime_->submit(stream, {launches_, scratch_.bytes(), fill});
+}
+
+void Plan::State::compile_ahead() {
+  if (arguments_.device().is_host()) return;  // the CPU has no compiler to wait for
+  for (const Dispatch& each : dispatches_) each.compile_ahead(arguments_, *runtime_);
+  is_outdated_ = true;
 }
 
 std::vector<std::string> Plan::State::emit(const Backend& backend, std::string_view target) const {

@@ -74,6 +74,7 @@ class Plan::State : Planned {
 
   bool recall(uint64_t kernel_serial);
   void plan(Kernel::Cache& kernel, bool dispatches);
+  void compile_ahead();
   bool is_gap(const Kernel::Cache& kernel, size_t position) const;
   int batch_for(Kernel::Cache& kernel, size_t position);
   bool schedule_batches(Kernel::Cache& kernel);
@@ -90,6 +91,8 @@ class Plan::State : Planned {
   uint64_t kernel_serial_ = 0;
   Arguments arguments_;
   Runtime* runtime_ = nullptr;
+  /// Better kernels may have been compiled since this plan chose its own.
+  bool is_outdated_ = false;
 
   /// Of other shapes, the latest first.
   std::vector<Planned> earlier_;

@@ -23,13 +23,6 @@ constexpr int kDigit = 64;
 
 int log2_ceil(int64_t n) { return n <= 1 ? 0 : std::bit_width(static_cast<uint64_t>(n - 1)); }
 
-bool has_squares(const Stage& stage) {
-  return stage.unit.height != 0 ||
-         std::ranges::any_of(stage.program.operands, [](const OperandFormat& operand) {
-           return operand.extents.height != 0;
-         });
-}
-
 bool is_stored(const Graph& graph, int operand) {
   for (const Id id : graph.effects()) {
     if (graph[id].op == Op::Store && std::cmp_equal(graph[id].imm, operand)) return true;
@@ -162,6 +155,13 @@ void share_unit(int64_t vectors, int wanted, int most, Units& units) {
 }
 
 }  // namespace
+
+bool has_squares(const Stage& stage) {
+  return stage.unit.height != 0 ||
+         std::ranges::any_of(stage.program.operands, [](const OperandFormat& operand) {
+           return operand.extents.height != 0;
+         });
+}
 
 Layout lay_out_rows(const Stage& stage, const Dimensions& shape,
                     std::span<const Dimensions> strides, const Order& order,

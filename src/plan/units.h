@@ -9,6 +9,9 @@
 
 namespace lanewise {
 
+/// Whether a unit or an operand's group spans several rows.
+bool has_squares(const Stage& stage);
+
 /// Makes the last axis the first dimension, and merges the leading axes where that changes no
 /// result. `strides` are each operand's along the logical axes, and `order` is what a stage follows
 /// that is free to take the rows in any.

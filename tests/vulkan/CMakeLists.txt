@@ -7,6 +7,19 @@ target_link_libraries(vulkan_tests PRIVATE lanewise Vulkan::Vulkan GTest::gtest_
 set_target_properties(vulkan_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 add_test(NAME vulkan_tests COMMAND vulkan_tests)
 
+add_executable(vulkan_other_system other_system.cpp)
+target_link_libraries(vulkan_other_system PRIVATE lanewise ${CMAKE_DL_LIBS})
+foreach(file libvulkan.so libvulkan.1.dylib libMoltenVK.dylib)
+  set(target stand_in_${file})
+  add_library(${target} SHARED other_loader.cpp)
+  target_include_directories(${target} PRIVATE ${Vulkan_INCLUDE_DIRS})
+  target_compile_definitions(${target} PRIVATE FILE_NAME="${file}")
+  target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX "" OUTPUT_NAME ${file}
+    LIBRARY_OUTPUT_DIRECTORY other_loaders)
+  add_test(NAME vulkan_through_${file} COMMAND vulkan_other_system $<TARGET_FILE:${target}>)
+endforeach()
+
 # For `make test-compilers`.
 add_executable(vulkan_compile EXCLUDE_FROM_ALL compile.cpp)
 target_include_directories(vulkan_compile PRIVATE ${PROJECT_SOURCE_DIR}/src ${Vulkan_INCLUDE_DIRS})

@@ -12,6 +12,7 @@ struct Spy {
   /// A letter for each command: Barrier, Update, Pipeline, Dispatch, Submission.
   std::string commands;
   int pipelines = 0;
+  int destroyed_pipelines = 0;
   int allocations = 0;
   uint32_t widest_dispatch = 0;
   std::function<void()> on_submit = [] {};
@@ -60,6 +61,11 @@ inline PFN_vkVoidFunction spying_loader(VkInstance instance, const char* name) {
           [](auto... all) {
             ++spy.pipelines;
             return vkCreateComputePipelines(all...);
+          }),
+      SPY(vkDestroyPipeline,
+          [](auto... all) {
+            ++spy.destroyed_pipelines;
+            vkDestroyPipeline(all...);
           }),
       SPY(vkAllocateMemory,
           [](auto... all) {

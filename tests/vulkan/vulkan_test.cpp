@@ -3,6 +3,7 @@
 #include <lanewise/lanewise.h>
 
 #include <algorithm>
+#include <cmath>
 #include <csignal>
 #include <cstdlib>
 #include <future>
@@ -61,6 +62,33 @@ class Vulkan : public testing::Test {
     const lw::Tensor host = tensor.to(lw::Device());
     const auto* first = static_cast<const float*>(host.data());
     return {first, first + host.size()};
+  }
+
+  /// After `call` has been compiled for one shape, it gives the CPU's bits for the others, and
+  /// compiles nothing. Its arguments are a matrix, and a vector as long as a row.
+  using Call = std::function<lw::Tensor(lw::Tensor x, lw::Tensor row, const lw::Options&)>;
+  void expect_served(const Call& call, const lw::Shape& ahead,
+                     std::initializer_list<lw::Shape> later) {
+    const auto on = [&](lw::Device where, const lw::Shape& shape, lw::Stream stream = {}) {
+      Floats values(shape[0] * shape[1]);
+      for (size_t i = 0; i < values.size(); ++i)
+        values[i] = 3 * std::sin(static_cast<float>(i + 1));
+      const lw::Tensor x = lw::Tensor(values.data(), kFloat, shape).to(where);
+      return read(call(x, x.as_strided({shape[1]}, {1}), {.stream = stream}));
+    };
+    on(device(), ahead, vk::compile_only());
+    const int compiled = spy.pipelines;
+    for (const lw::Shape& shape : later) {
+      SCOPED_TRACE(testing::PrintToString(shape));
+      EXPECT_EQ(on(device(), shape), on({}, shape));
+      EXPECT_EQ(spy.pipelines, compiled);
+    }
+  }
+
+  /// Each is used once, and dropped.
+  static void run_new_kernels(const lw::Tensor& x, int first, int count, lw::Stream stream = {}) {
+    for (int k = first; k < first + count; ++k)
+      lw::kernel("add", {"x"}, [k](auto x) { assign(x, x + k); })({x}, {.stream = stream});
   }
 
   Application application;
@@ -206,10 +234,103 @@ TEST_F(Vulkan, KernelsAreCompiledAheadOfUse) {
   const lw::Tensor x = put({1});
   const int before = spy.pipelines;
   kIncrement({x}, {.stream = vk::compile_only()});
-  EXPECT_EQ(spy.pipelines, before + 1);
+  EXPECT_EQ(spy.pipelines, before + 2);  // the call's own, and the general one
   EXPECT_EQ(read(x), Floats{1});
   kIncrement({put({1, 2, 3})});
-  EXPECT_EQ(spy.pipelines, before + 1);
+  kIncrement({put(Floats(1 << 21))});
+  const List list{x, put({1, 2, 3}).as_strided({2}, {2})};
+  kIncrement({list});
+  EXPECT_EQ(read(list[1].as_strided({3}, {1})), (Floats{2, 2, 4}));
+  EXPECT_EQ(spy.pipelines, before + 2);
+}
+
+TEST_F(Vulkan, ABroadcastCompiledAheadServesOtherSizes) {
+  const lw::Kernel scale = lw::kernel("scale", {"x", "w"}, [](auto x, auto w) { return x * w; });
+  expect_served(
+      [&](auto x, auto row, auto options) {
+        return scale({x, row}, options);
+      },
+      {1, 64}, {{2, 64}, {4, 64}, {9, 1}, {3, 2}, {300, 37}});
+}
+
+TEST_F(Vulkan, RowsCompiledAheadServeOtherSizes) {
+  expect_served([](auto x, auto row, auto options) { return rms_norm(x, row, 1e-6, {}, options); },
+                {16, 64}, {{1, 64}, {2, 64}, {4, 64}, {3, 2}, {2, 9001}});
+  expect_served([](auto x, auto, auto options) { return softmax(x, options); }, {4, 512},
+                {{4, 1}, {4, 2}, {4, 3}, {4, 4}, {1, 513}, {2, 4097}});
+}
+
+TEST_F(Vulkan, BlocksAndColumnsCompiledAheadServeOtherSizes) {
+  const lw::Kernel blocks =
+      lw::kernel("blocks", {"x"}, [](auto x) { return x / sum(abs(x), lw::Group::block(32)); });
+  expect_served([&](auto x, auto, auto options) { return blocks({x}, options); }, {8, 64},
+                {{1, 1}, {2, 4}, {4, 33}, {3, 5000}});
+  const lw::Kernel columns =
+      lw::kernel("columns", {"x"}, [](auto x) { return sum(x, lw::Group::axes({0})); });
+  expect_served([&](auto x, auto, auto options) { return columns({x}, options); }, {8, 64},
+                {{1, 1}, {2, 4}, {4, 33}, {300, 5}});
+}
+
+TEST_F(Vulkan, ALargeCallAndOneCompiledAheadHaveKernelsOfTheirOwn) {
+  const lw::Kernel scale = lw::kernel("scale", {"x", "w"}, [](auto x, auto w) { return x * w; });
+  const auto compiles = [&](const lw::Shape& shape, lw::Stream stream = {}) {
+    const int before = spy.pipelines;
+    scale({lw::Tensor::empty(shape, kFloat, device()),
+           lw::Tensor::empty({shape[1]}, kFloat, device())},
+          {.stream = stream});
+    return spy.pipelines - before;
+  };
+  device();
+  EXPECT_EQ(compiles({1, 8}, vk::compile_only()), 2);
+  EXPECT_EQ(compiles({2, (1 << 19) + 1}), 1);
+
+  // The general kernel's table is written before it. One that is tuned to a tensor needs none.
+  spy.commands.clear();
+  EXPECT_EQ(compiles({2, 8}), 0);
+  EXPECT_TRUE(spy.commands.ends_with("UBPD"));
+  EXPECT_EQ(compiles({2, 8}, vk::compile_only()), 1);
+  spy.commands.clear();
+  EXPECT_EQ(compiles({2, 8}), 0);
+  EXPECT_EQ(spy.commands, "BPD");
+}
+
+TEST_F(Vulkan, ItsStreamsNeverRunACallOnTheCpu) {
+  Floats values{1, 2};
+  const lw::Tensor x(values.data(), kFloat, {2});
+  lw::AdamW optimizer({x});
+  const lw::Tensor gradient = lw::relu(x);
+  kIncrement({x}, {.stream = vk::compile_only()});
+  optimizer.step(gradient, vk::compile_only());
+
+  const vk::Recording recording(device(), application.begin());
+  const auto refused = expect_error<lw::ValueError>;
+  refused("increment: stream is a Vulkan Recording, but the tensors are on cpu",
+          [&] { kIncrement({x}, {.stream = recording}); });
+  refused("is a Vulkan Recording", [&] { optimizer.step(gradient, recording); });
+  EXPECT_EQ(values, (Floats{1, 2}));
+  EXPECT_EQ(read(optimizer.state("step")[0]), Floats{0});
+}
+
+TEST_F(Vulkan, DeadKernelsAreFreedOnceNothingCanRunThem) {
+  constexpr int kSpare = 16;
+  const lw::Tensor x = put({0});
+  const VkCommandBuffer commands = application.begin();
+  const vk::Recording recording(device(), commands);
+  run_new_kernels(x, 1000, 1, recording);
+  Application::end(commands);
+
+  run_new_kernels(x, 1, kSpare + 6);
+  EXPECT_EQ(spy.destroyed_pipelines, 0);  // their batch is still open
+  lw::synchronize(device());
+  EXPECT_EQ(spy.pipelines - spy.destroyed_pipelines, kSpare + 2);  // the recorded and the last
+  application.run(commands);
+  EXPECT_EQ(read(x), Floats{1000 + 22 * 23 / 2});
+
+  const int compiled = spy.pipelines;
+  run_new_kernels(x, 10, 1);
+  EXPECT_EQ(spy.pipelines, compiled);
+  run_new_kernels(x, 1, 1);
+  EXPECT_EQ(spy.pipelines, compiled + 1);
 }
 
 TEST_F(Vulkan, ARecordingKeepsItsTablesAndTensors) {
@@ -327,6 +448,21 @@ TEST_F(Vulkan, ATensorMayOutliveItsDevice) {
   const lw::Tensor x = put({1});
   kIncrement({x});
   adopted.reset();
+  expect_error<lw::DeviceError>("given back", [&] { kIncrement({x}); });
+}
+
+// So there is no end to them, though a process has only 224 names.
+TEST_F(Vulkan, AnAdoptedDeviceTakesTheNameOfOneThatHasGone) {
+  const lw::Device first = device();
+  kIncrement({put({1})});
+  adopted.reset();
+  EXPECT_EQ(device(), first);
+  const lw::Tensor x = put({1});
+  kIncrement({x});
+  EXPECT_EQ(read(x), Floats{2});
+
+  adopted.reset();
+  EXPECT_NE(device(), first);  // x still bears it
   expect_error<lw::DeviceError>("given back", [&] { kIncrement({x}); });
 }
 

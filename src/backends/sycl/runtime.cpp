@@ -40,6 +40,7 @@ class SyclRuntime : public Runtime {
                 describe(flaws_));
   }
 
+  bool is_software() const override { return driver_->is_cpu(); }
   const Flaws* flaws() const override { return &flaws_; }
 
   bool converts(const CastSpec& spec, bool uncorrected) const override {

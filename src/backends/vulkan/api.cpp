@@ -17,10 +17,27 @@ constexpr std::string_view kAdvice =
 PFN_vkGetInstanceProcAddr system_loader() {
   static const auto loader = [] {
     PFN_vkGetInstanceProcAddr found = nullptr;
-    Library({"libvulkan.so.1"}, kAdvice).bind(found, "vkGetInstanceProcAddr");
+    // Linux's; Android's; the SDK's on a Mac; and MoltenVK itself, which needs no loader.
+    Library({"libvulkan.so.1", "libvulkan.so", "libvulkan.1.dylib", "libMoltenVK.dylib"}, kAdvice)
+        .bind(found, "vkGetInstanceProcAddr");
     return found;
   }();
   return loader;
+}
+
+// The loader hides a driver that has only a part of Vulkan, as MoltenVK does, unless the instance
+// has the first extension. Such a device must then be created with the second.
+constexpr const char* kListsPortable = "VK_KHR_portability_enumeration";
+constexpr const char* kIsPortable = "VK_KHR_portability_subset";
+
+/// `list` is one of Vulkan's two functions that enumerate extensions.
+template <class List, class... Of>
+bool has_extension(std::string_view name, List list, Of... of) {
+  uint32_t count = 0;
+  check(list(of..., nullptr, &count, nullptr), "listing the extensions");
+  std::vector<VkExtensionProperties> all(count);
+  check(list(of..., nullptr, &count, all.data()), "listing the extensions");
+  return std::ranges::any_of(all, [&](const auto& each) { return name == each.extensionName; });
 }
 
 VkInstance own_instance() {
@@ -30,6 +47,13 @@ VkInstance own_instance() {
     application.apiVersion = kApiVersion;
     auto info = blank<VkInstanceCreateInfo>(VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO);
     info.pApplicationInfo = &application;
+    const auto list = reinterpret_cast<PFN_vkEnumerateInstanceExtensionProperties>(
+        system_loader()(VK_NULL_HANDLE, "vkEnumerateInstanceExtensionProperties"));
+    if (has_extension(kListsPortable, list)) {
+      info.flags = VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR;
+      info.enabledExtensionCount = 1;
+      info.ppEnabledExtensionNames = &kListsPortable;
+    }
     VkInstance created = VK_NULL_HANDLE;
     const VkResult result = reinterpret_cast<PFN_vkCreateInstance>(
         system_loader()(VK_NULL_HANDLE, "vkCreateInstance"))(&info, nullptr, &created);
@@ -220,6 +244,10 @@ DeviceInfo open_device(VkPhysicalDevice physical_device) {
   auto device = blank<VkDeviceCreateInfo>(VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, &features.core);
   device.queueCreateInfoCount = 1;
   device.pQueueCreateInfos = &queue;
+  if (has_extension(kIsPortable, vk.EnumerateDeviceExtensionProperties, physical_device)) {
+    device.enabledExtensionCount = 1;
+    device.ppEnabledExtensionNames = &kIsPortable;
+  }
   check(vk.CreateDevice(physical_device, &device, nullptr, &info.device), "opening the device");
   vk.GetDeviceQueue(info.device, info.queue_family, 0, &info.queue);
   return info;

@@ -12,7 +12,8 @@ namespace lanewise::vulkan {
 #define LANEWISE_VULKAN_FUNCTIONS(X)                                                               \
   X(EnumeratePhysicalDevices) X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2)       \
   X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceMemoryProperties)                               \
-  X(GetPhysicalDeviceQueueFamilyProperties) X(CreateDevice) X(GetDeviceQueue)                      \
+  X(GetPhysicalDeviceQueueFamilyProperties) X(EnumerateDeviceExtensionProperties)                  \
+  X(CreateDevice) X(GetDeviceQueue)                                                                \
   X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(GetBufferDeviceAddress)        \
   X(AllocateMemory) X(FreeMemory) X(BindBufferMemory) X(MapMemory)                                 \
   X(CreateShaderModule) X(DestroyShaderModule) X(CreatePipelineLayout) X(DestroyPipelineLayout)    \

@@ -72,10 +72,7 @@ Recording::Recording(Device device, VkCommandBuffer commands) : device_(device) 
 
 Recording::~Recording() { runtime_of(device_, "Recording").end_recording(stream_); }
 
-Stream compile_only() {
-  static char tag = 0;
-  return {&tag};
-}
+Stream compile_only() { return {reinterpret_cast<void*>(kCompileOnly)}; }
 
 }  // namespace vulkan
 

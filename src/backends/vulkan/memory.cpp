@@ -214,7 +214,7 @@ BufferOffset Memory::locate(Address address, VkDeviceSize bytes) const {
 }
 
 void Memory::find_users(std::span<const uint64_t> words,
-                        std::set<std::shared_ptr<void>>& users) const {
+                        std::set<std::shared_ptr<const void>>& users) const {
   // A number that only looks like an address keeps some memory a little longer.
   for (const uint64_t word : words) {
     if (const Range* const range = find(word, 1)) users.insert(range->users.lock());

@@ -84,7 +84,8 @@ class Memory {
   /// Throws unless all the bytes lie in one live range.
   BufferOffset locate(Address address, VkDeviceSize bytes) const;
   /// Adds the users of each live range into which one of the words points.
-  void find_users(std::span<const uint64_t> words, std::set<std::shared_ptr<void>>& users) const;
+  void find_users(std::span<const uint64_t> words,
+                  std::set<std::shared_ptr<const void>>& users) const;
 
  private:
   const Range* find(Address address, VkDeviceSize bytes) const;

@@ -13,6 +13,9 @@ namespace {
 /// A copy goes through two pieces of host memory: the device works on one, the host on the other.
 constexpr size_t kPieceBytes = 2 << 20;
 
+/// Dead kernels that stay, so that a kernel which is made anew for each call is compiled once.
+constexpr size_t kSpareKernels = 16;
+
 void ignoring_failure(const std::function<void()>& action) noexcept {
   try {
     action();
@@ -47,7 +50,7 @@ VulkanRuntime::VulkanRuntime(const DeviceInfo& info) : context_(info) {
 
 void VulkanRuntime::close() noexcept {
   const Lock held(mutex_);
-  if (!is_open_) return;
+  if (is_closed_) return;
   ignoring_failure([&] { queue_->flush(); });
   abandon();
   scratch_ = {};
@@ -56,7 +59,7 @@ void VulkanRuntime::close() noexcept {
   memory_.reset();
   queue_.reset();
   kernels_.clear();
-  for (const VkPipeline pipeline : pipelines_) {
+  for (const VkPipeline pipeline : std::exchange(pipelines_, {})) {
     context_.vk.DestroyPipeline(context_.device, pipeline, nullptr);
   }
   context_.vk.DestroyPipelineLayout(context_.device, layout_, nullptr);
@@ -65,12 +68,12 @@ void VulkanRuntime::close() noexcept {
 void VulkanRuntime::abandon() noexcept {
   const Lock held(mutex_);
   ignoring_failure([&] { queue_->wait(queue_->last_submitted()); });
-  is_open_ = false;
+  is_closed_ = true;
 }
 
 VulkanRuntime::Lock VulkanRuntime::lock() {
   Lock held(mutex_);
-  if (!is_open_) throw DeviceError("vulkan: the device has been given back to its owner");
+  if (is_closed_) throw DeviceError("vulkan: the device has been given back to its owner");
   return held;
 }
 
@@ -81,12 +84,23 @@ std::string VulkanRuntime::description() const {
 }
 
 std::shared_ptr<void> VulkanRuntime::share(Memory::Ranges::iterator range) {
+  ++ranges_;
   const std::shared_ptr<void> users(reinterpret_cast<void*>(range->first), [this, range](void*) {
     const Lock held(mutex_);
-    if (is_open_) memory_->retire(range);
+    if (!is_closed_) memory_->retire(range);
+    --ranges_;
   });
   range->second.users = users;
   return users;
+}
+
+void VulkanRuntime::reclaim() noexcept {
+  if (is_closed_) return;
+  memory_->reclaim();
+  for (; !retired_.empty() && retired_.front().first <= queue_->ended(); retired_.pop_front()) {
+    pipelines_.erase(retired_.front().second);
+    context_.vk.DestroyPipeline(context_.device, retired_.front().second, nullptr);
+  }
 }
 
 std::shared_ptr<void> VulkanRuntime::allocate(size_t bytes) {
@@ -114,9 +128,9 @@ BufferOffset VulkanRuntime::locate(const void* address, VkDeviceSize bytes) {
 
 Stream VulkanRuntime::start_recording(VkCommandBuffer commands) {
   const Lock held = lock();
-  auto recorded = std::make_unique<Recorded>(Recorded{commands});
-  const Stream stream{recorded.get()};
-  recordings_.emplace(stream.handle, std::move(recorded));
+  static std::atomic<uint64_t> last = kCompileOnly;
+  const Stream stream{reinterpret_cast<void*>(++last)};
+  recordings_.emplace(stream.handle, Recorded{commands});
   return stream;
 }
 
@@ -126,9 +140,9 @@ void VulkanRuntime::end_recording(Stream stream) {
 }
 
 VulkanRuntime::Recorded* VulkanRuntime::recording_of(Stream stream) {
-  if (stream.handle == nullptr || stream.handle == compile_only().handle) return nullptr;
+  if (stream.handle == nullptr || is_compile_only(stream)) return nullptr;
   const auto found = recordings_.find(stream.handle);
-  if (found != recordings_.end()) return found->second.get();
+  if (found != recordings_.end()) return &found->second;
   throw ValueError(
       "vulkan: stream must be the default, compile_only() or a Recording of the device");
 }
@@ -151,7 +165,7 @@ void VulkanRuntime::synchronize(Stream stream) {
   held.unlock();
   queue_->wait(last);
   held.lock();
-  if (is_open_) memory_->reclaim();
+  reclaim();
 }
 
 VulkanRuntime::Staging& VulkanRuntime::take_staging() {
@@ -195,7 +209,7 @@ void VulkanRuntime::copy(std::byte* host, Address address, size_t bytes, bool to
   }
   held.lock();
   staging.is_busy = false;
-  if (is_open_) memory_->reclaim();
+  reclaim();
 }
 
 void VulkanRuntime::upload(void* to, const void* host, size_t bytes, Stream stream) {
@@ -212,7 +226,11 @@ std::shared_ptr<const Executable> VulkanRuntime::compile(const Program& program)
     held.unlock();
     const VkPipeline pipeline = make_pipeline(context_, layout_, source);
     held.lock();
-    return pipelines_.emplace_back(pipeline);
+    pipelines_.insert(pipeline);
+    for (const VkPipeline dead : kernels_.evict(kSpareKernels))
+      retired_.emplace_back(queue_->last(), dead);
+    reclaim();
+    return pipeline;
   });
 }
 
@@ -260,7 +278,6 @@ uint64_t VulkanRuntime::dispatch(VkCommandBuffer commands, std::span<const Launc
 
 void VulkanRuntime::submit(Stream stream, const Work& work) {
   const Lock held = lock();
-  if (stream.handle == compile_only().handle) return;
   Recorded* const recorded = recording_of(stream);
   const CallLayout needed(work);
   Scratch& scratch = recorded != nullptr ? recorded->scratch : scratch_;
@@ -270,7 +287,10 @@ void VulkanRuntime::submit(Stream stream, const Work& work) {
 
   if (recorded != nullptr) {
     recorded->kept.insert(scratch.memory);
-    for (const Launch& launch : work.launches) memory_->find_users(launch.table, recorded->kept);
+    for (const Launch& launch : work.launches) {
+      recorded->kept.insert(hold_kernel(launch));
+      memory_->find_users(launch.table, recorded->kept);
+    }
     add_barrier(context_.vk, recorded->commands);
   }
   const VkCommandBuffer commands =
@@ -283,7 +303,7 @@ void VulkanRuntime::submit(Stream stream, const Work& work) {
 size_t VulkanRuntime::scratch_bytes() {
   const Lock held = lock();
   size_t bytes = scratch_.bytes;
-  for (const auto& [handle, recorded] : recordings_) bytes += recorded->scratch.bytes;
+  for (const auto& [handle, recorded] : recordings_) bytes += recorded.scratch.bytes;
   return bytes;
 }
 

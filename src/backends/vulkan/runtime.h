@@ -20,6 +20,9 @@ class VulkanRuntime : public Runtime {
   ~VulkanRuntime() override { close(); }
 
   std::string description() const override;
+  bool is_software() const override { return context_.is_cpu(); }
+  bool can_record() const override { return true; }
+  bool is_vacant() const override { return is_closed_ && ranges_ == 0; }
   const Flaws* flaws() const override { return &target_.flaws; }
   std::shared_ptr<void> allocate(size_t bytes) override;
   void upload(void* to, const void* host, size_t bytes, Stream stream) override;
@@ -54,7 +57,8 @@ class VulkanRuntime : public Runtime {
   struct Recorded {
     VkCommandBuffer commands;
     Scratch scratch{};
-    std::set<std::shared_ptr<void>> kept{};
+    /// Its tensors, scratch and kernels.
+    std::set<std::shared_ptr<const void>> kept{};
   };
 
   struct Staging {
@@ -65,6 +69,8 @@ class VulkanRuntime : public Runtime {
   /// Refuses a closed device.
   Lock lock();
   std::shared_ptr<void> share(Memory::Ranges::iterator range);
+  /// Frees the retired memory and pipelines whose work has ended.
+  void reclaim() noexcept;
   /// Null for a stream that does not record.
   Recorded* recording_of(Stream stream);
   void refuse_recording(Stream stream);
@@ -77,16 +83,19 @@ class VulkanRuntime : public Runtime {
   Target target_;
   /// Recursive, since a tensor may be let go at any moment.
   std::recursive_mutex mutex_;
-  bool is_open_ = true;
+  /// How many that `share` gave out are still in use.
+  std::atomic<size_t> ranges_ = 0;
   std::optional<Queue> queue_;
   std::optional<Memory> memory_;
   VkPipelineLayout layout_ = VK_NULL_HANDLE;
   Kernels kernels_;
-  /// They end with the device, though a kernel may outlive it.
-  std::vector<VkPipeline> pipelines_;
+  /// They end with the device at the latest, though a kernel may outlive it.
+  std::set<VkPipeline> pipelines_;
+  /// Those of dead kernels, each with the batch that it waits for.
+  std::deque<std::pair<uint64_t, VkPipeline>> retired_;
   Scratch scratch_;
   std::deque<Staging> stagings_;
-  std::map<void*, std::unique_ptr<Recorded>> recordings_;
+  std::map<void*, Recorded> recordings_;
 };
 
 }  // namespace vulkan
