@@ -115,7 +115,7 @@ test: test-environment $(BIN)/lanewise $(NVRTCS) $(ROCM)
 	$(if $(METAL_CPP),LD_LIBRARY_PATH=$(LANEWISE_BUILD)/tests/metal LANEWISE_TEST_DEVICES=metal:0 \
 	  $(BIN)/python -m pytest -q -k metal)
 	$(if $(findstring sycl:0,$(LANEWISE_TEST_DEVICES)),\
-	  $(BIN)/lanewise verify --quick --device sycl:0 | grep -v ' ok$$')
+	  $(BIN)/lanewise verify --quick --device sycl:0)
 
 lint: lint-format lint-python lint-tidy
 

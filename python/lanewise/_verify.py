@@ -10,6 +10,16 @@ from collections.abc import Callable, Iterator
 
 from lanewise import _core
 
+# By the first word of a case's name. The other words are functions' names.
+_KINDS = {
+    "cast": "casts",
+    **dict.fromkeys(["bitcast", "join_words", "split_words"], "bit moves"),
+    **dict.fromkeys(["quantize", "dequantize", "quantized"], "quantization"),
+    "pinned": "pinned functions",
+    "group": "groups",
+    "blocks": "block formats",
+}
+
 
 @contextlib.contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
@@ -37,6 +47,17 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
         sys.stderr.flush()
 
 
+def _summary(reports: list[_core.Report]) -> Iterator[str]:
+    """A line for each kind of case."""
+    kinds: dict[str, list[_core.Report]] = {}
+    for report in reports:
+        kinds.setdefault(_KINDS.get(report.name.split("/")[0], "functions"), []).append(report)
+    for kind, own in kinds.items():
+        passed = sum(report.passed for report in own)
+        checked = sum(report.checked for report in own)
+        yield f"{kind:17}{passed:5} of {len(own):4} passed{checked:22,} results"
+
+
 def _verify(arguments: argparse.Namespace) -> int:
     if arguments.list:
         print(*_core.case_names(arguments.pattern, arguments.device, arguments.native), sep="\n")
@@ -47,7 +68,7 @@ def _verify(arguments: argparse.Namespace) -> int:
         _core.set_num_threads(arguments.threads)
     start = time.monotonic()
     with _progress_bar() as progress:
-        reports = _core.run_cases(
+        reports, interrupted = _core.run_cases(
             arguments.pattern,
             arguments.device,
             native=arguments.native,
@@ -59,17 +80,22 @@ def _verify(arguments: argparse.Namespace) -> int:
             threads=arguments.threads,
             progress=progress,
         )
-    failed = sum(not report.passed for report in reports)
+    failures = [report for report in reports if not report.passed]
+    verdict = (
+        f"{len(failures)} of {len(reports)} cases failed on {arguments.device}; "
+        f"{sum(report.checked for report in reports):,} results in {time.monotonic() - start:.1f} s"
+    )
     if arguments.json:
         print(_core.reports_as_json(reports), end="")
     else:
-        print(_core.reports_as_table(reports))
-        print(
-            f"{failed} of {len(reports)} cases failed on {arguments.device};",
-            f"{sum(report.checked for report in reports):,} results",
-            f"in {time.monotonic() - start:.1f} s",
-        )
-    return 1 if failed else 0
+        if shown := reports if arguments.verbose else failures:
+            print(_core.reports_as_table(shown))
+        print(*_summary(reports), verdict, sep="\n")
+    if interrupted:
+        sys.stdout.flush()
+        print("lanewise: interrupted; only the finished cases are counted", file=sys.stderr)
+        return 130
+    return 1 if failures else 0
 
 
 def _digests(arguments: argparse.Namespace) -> int:
@@ -99,7 +125,8 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     thinning("--quick", action="store_true", help="special values, ties and a thin sample")
     thinning("--fraction", type=float, metavar="F", help="thin the large sweeps evenly")
     add("--native", action="store_true", help="test the device's own conversions, uncorrected")
-    add("--json", action="store_true")
+    add("-v", "--verbose", action="store_true", help="print every case, not only the failures")
+    add("--json", action="store_true", help="print every case as JSON")
     add("--list", action="store_true", help="print the cases' names, and run nothing")
     add("--samples", type=_below(2**32 + 1), metavar="N", help="random inputs of a sampled sweep")
     add("--seed", type=_below(2**64), default=0, metavar="N")

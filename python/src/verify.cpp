@@ -1,5 +1,6 @@
 // The verifier, for the lanewise command and for tests.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -7,6 +8,7 @@
 #include "lanewise/catalogue.h"
 #include "module.h"
 #include "objects.h"
+#include "tools/catalogue/jobs.h"
 
 namespace lanewise {
 namespace {
@@ -23,10 +25,12 @@ verify::Progress calling(nb::handle progress) {
   };
 }
 
-std::vector<Report> run_cases(std::string pattern, nb::handle device, bool native, bool quick,
-                              std::optional<double> fraction, std::optional<uint64_t> samples,
-                              uint64_t seed, std::optional<size_t> memory_limit, int threads,
-                              nb::handle progress) {
+/// The reports, and whether Ctrl-C cut them short.
+std::pair<std::vector<Report>, bool> run_cases(std::string pattern, nb::handle device, bool native,
+                                               bool quick, std::optional<double> fraction,
+                                               std::optional<uint64_t> samples, uint64_t seed,
+                                               std::optional<size_t> memory_limit, int threads,
+                                               nb::handle progress) {
   const verify::Selection selection{std::move(pattern), to_device(device), native};
   verify::Options options = quick ? verify::quick() : verify::Options();
   options.fraction = fraction.value_or(options.fraction);
@@ -35,8 +39,15 @@ std::vector<Report> run_cases(std::string pattern, nb::handle device, bool nativ
   options.memory_limit = memory_limit.value_or(options.memory_limit);
   options.threads = threads;
   options.progress = calling(progress);
-  const OthersMayRun others_may_run;
-  return verify::run_cases(selection, options);
+  std::vector<Report> reports;
+  try {
+    const OthersMayRun others_may_run;
+    verify::run_cases(selection, options, reports);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_KeyboardInterrupt)) throw;
+    return {std::move(reports), true};
+  }
+  return {std::move(reports), false};
 }
 
 nb::bytes oracle_cast(const nb::bytes& inputs, nb::handle from, nb::handle to,

@@ -1,5 +1,6 @@
 """The verify command."""
 
+import contextlib
 import json
 import os
 import platform
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import lanewise as lw
+from lanewise import _verify
 from lanewise._cli import main
 from support import description, has_float64, is_thinned
 
@@ -149,6 +151,35 @@ def test_list(verify):
     assert verify("/gelu/*16", "--list").split() == ["pinned/gelu/float16", "pinned/gelu/bfloat16"]
 
 
+def test_a_summary_stands_for_the_cases_that_passed(verify):
+    # The function, its pinned bits and nothing else, on each of 2^16 inputs.
+    *kinds, verdict = verify("hardswish/float16").splitlines()
+    assert [line.split() for line in kinds] == [
+        ["functions", "1", "of", "1", "passed", "65,536", "results"],
+        ["pinned", "functions", "1", "of", "1", "passed", "65,536", "results"],
+    ]
+    assert verdict.startswith("0 of 2 cases failed on cpu; 131,072 results")
+    assert re.search(r"^hardswish/float16 .* ok$", verify("hardswish/float16", "-v"), re.M)
+
+
+def test_an_interrupted_run_shows_its_finished_cases(monkeypatch, capsys, cpu_settings):
+    def interrupt(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(_verify, "_progress_bar", lambda: contextlib.nullcontext(interrupt))
+    arguments = ["verify", "pinned/*/float16", "--threads", "1"]
+    assert main([*arguments, "--list"]) == 0
+    names = capsys.readouterr().out.split()
+    assert main([*arguments, "--json"]) == 130
+    out, err = capsys.readouterr()
+    finished = json.loads(out)
+    assert set() < {report["name"] for report in finished} < set(names)
+    assert "interrupted" in err
+    assert main(arguments) == 130
+    assert f"0 of {len(finished)} cases failed" in capsys.readouterr().out
+
+
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_stops_the_work():
     ours, theirs = pty.openpty()
     environment = {**os.environ, "PYTHONPATH": str(Path(lw.__file__).parents[1])}
@@ -165,7 +196,7 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_stops_the_work():
         try:
             assert b"%" in os.read(ours, 1000)
             process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=60)[0] == b""
+            assert re.search(rb"^0 of \d+ cases failed", process.communicate(timeout=60)[0], re.M)
             assert process.returncode == 130
         finally:
             process.kill()

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 
+#include "core/backend.h"
 #include "core/nibbles.h"
 #include "core/text.h"
 #include "lanewise/lanewise.h"
@@ -285,10 +286,22 @@ std::vector<std::string> names() {
   return all;
 }
 
+std::vector<Device> real_devices() {
+  std::vector<Device> real = devices();
+  std::erase_if(real, [](Device device) {
+    try {
+      return runtime(device).is_software();
+    } catch (const DeviceError&) {
+      return true;  // `lanewise devices` says why
+    }
+  });
+  return real;
+}
+
 int64_t fitting_size(Device device) {
   constexpr double kLongEnough = 0.004;
   constexpr int64_t kGrowth = 4;
-  for (int64_t size = kLeastSize * kGrowth * kGrowth; size <= kFullSize; size *= kGrowth) {
+  for (int64_t size = 1 << 20; size <= kFullSize; size *= kGrowth) {
     try {
       Operands operands(device, size);
       // The other cases need room for as many operands again, and more.

@@ -12,7 +12,8 @@ namespace lanewise::bench {
 
 /// At this size the step runs on gpt2's tensors; at a smaller one they shrink in proportion.
 inline constexpr int64_t kFullSize = int64_t{1} << 28;
-inline constexpr int64_t kLeastSize = int64_t{1} << 16;
+/// rope turns pairs.
+inline constexpr int64_t kLeastSize = 2;
 
 struct Timing {
   /// The fewest bytes that the job must move.
@@ -23,6 +24,9 @@ struct Timing {
 
 /// The first is the copy, which is the limit for the others.
 std::vector<std::string> names();
+
+/// The CPU, and each device that opens and is not a driver on the CPU.
+std::vector<Device> real_devices();
 
 /// The elements of a tensor that the device copies in some milliseconds, up to kFullSize.
 int64_t fitting_size(Device device);

@@ -74,12 +74,18 @@ std::vector<std::string> case_names(const Selection& selection) {
 
 Options quick() { return {.fraction = 0x1p-16, .samples = 1 << 30}; }
 
-std::vector<Report> run_cases(const Selection& selection, const Options& options) {
+void run_cases(const Selection& selection, const Options& options, std::vector<Report>& reports) {
   if (!(options.fraction > 0 && options.fraction <= 1)) {
     throw ValueError(
         text("verify: fraction is ", options.fraction, ", but must be above 0 and at most 1"));
   }
-  return run_jobs(jobs_for(selection, options), options);
+  run_jobs(jobs_for(selection, options), options, reports);
+}
+
+std::vector<Report> run_cases(const Selection& selection, const Options& options) {
+  std::vector<Report> reports;
+  run_cases(selection, options, reports);
+  return reports;
 }
 
 }  // namespace lanewise::verify

@@ -23,12 +23,15 @@ class Scheduler {
     for (const Job& job : jobs) total_ += static_cast<uint64_t>(job.cost);
   }
 
-  std::vector<Report> run() {
+  void run() {
     run_short_jobs();
     for (size_t k = 0; k < jobs_.size(); ++k) {
       if (jobs_[k].compile) run_job(k, options_, true);
     }
     tell_progress();
+  }
+
+  std::vector<Report> finished() const {
     std::vector<Report> all;
     for (const auto& reports : reports_) all.insert(all.end(), reports.begin(), reports.end());
     return all;
@@ -131,8 +134,15 @@ class Mirror {
 
 }  // namespace
 
-std::vector<Report> run_jobs(std::span<const Job> jobs, const Options& options) {
-  return Scheduler(jobs, options).run();
+void run_jobs(std::span<const Job> jobs, const Options& options, std::vector<Report>& reports) {
+  Scheduler scheduler(jobs, options);
+  try {
+    scheduler.run();
+  } catch (...) {
+    reports = scheduler.finished();
+    throw;
+  }
+  reports = scheduler.finished();
 }
 
 Operation traced(const Body& body) {

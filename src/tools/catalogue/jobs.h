@@ -15,8 +15,12 @@ struct Job {
   std::function<void()> compile{};
 };
 
-/// Short jobs run side by side, since much of their time goes to compiling.
-std::vector<Report> run_jobs(std::span<const Job> jobs, const Options& options);
+/// Short jobs run side by side, since much of their time goes to compiling. If an exception ends
+/// the work, `reports` still gets those of the jobs that had finished.
+void run_jobs(std::span<const Job> jobs, const Options& options, std::vector<Report>& reports);
+
+/// The public `run_cases`, with its reports given in that way.
+void run_cases(const Selection& selection, const Options& options, std::vector<Report>& reports);
 
 /// Collects the jobs of a selection.
 struct Catalogue {
