@@ -15,17 +15,10 @@ ON_ANY_DEVICE = [
     "elementwise.py",
     "layers.py",
     "optimizers.py",
+    "blocks.py",
     "long_lists.py",
 ]
 ON_A_GPU = ["finetune.py", "low_precision.py", "matrix_optimizers.py", "state_bits.py"]
-PLOTTED_JOBS = [
-    "gelu bfloat16",
-    "cast bfloat16 to float32",
-    "cast float32 to int8",
-    "where 5-d mask bfloat16",
-    "where transposed bfloat16",
-    "chain bfloat16",
-]
 Table = dict[str, dict[str, str]]
 
 
@@ -44,7 +37,7 @@ def run(device: str) -> str:
 
 def first_table(report: str, first_column: str) -> Table:
     """By row, and then by column."""
-    text = report[report.index(f"| {first_column} |") :].split("\n\n")[0]
+    text = report[report.index(f"| {first_column} |") :].split("\n\n")[0].replace("*", "")
     names, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in text.splitlines())
     return {row[0]: dict(zip(names, row, strict=True)) for row in rows if row}
 
@@ -52,23 +45,26 @@ def first_table(report: str, first_column: str) -> Table:
 def plot(report: str, path: Path) -> None:
     from matplotlib import pyplot
 
-    steps, jobs = first_table(report, "List"), first_table(report, "Job")
+    ways = first_table(report, "ms, peak GB")
+    runs = list(next(iter(ways.values())))[1:]
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 4), layout="constrained")
-    bars = left.barh(list(steps), [float(row["Times"]) for row in steps.values()])
-    left.bar_label(bars, fmt="%.1f×", padding=3)  # noqa: RUF001
-    left.set(title="The whole step: times as fast as PyTorch's", xmargin=0.15)
-    colours = {"lanewise": "C0", "PyTorch": "silver", "torch.compile": "gray"}
-    for shift, (peer, colour) in enumerate(colours.items(), -1):
-        places = [k + 0.3 * shift for k in range(len(PLOTTED_JOBS))]
-        shares = [float(jobs[job][peer]) for job in PLOTTED_JOBS]
-        right.bar_label(right.barh(places, shares, 0.3, label=peer, color=colour), padding=3)
-    right.set(title="One tensor: % of the memory limit", xmargin=0.1)
-    right.set_yticks(range(len(PLOTTED_JOBS)), PLOTTED_JOBS)
-    figure.legend(loc="outside lower right", ncols=3, frameon=False)
-    for axes in left, right:
-        axes.invert_yaxis()
+    figure, panels = pyplot.subplots(1, 2, figsize=(10, 4.5), layout="constrained", sharey=True)
+    height = 0.85 / len(ways)
+    ours, peers = iter(["C0", "C9"]), iter(["0.85", "0.3", "wheat", "tan", "peru"])
+    for k, (way, row) in enumerate(ways.items()):
+        colour = next(ours if way.startswith("lanewise") else peers)
+        places = [run + height * (k - (len(ways) - 1) / 2) for run in range(len(runs))]
+        for half, axes in enumerate(panels):
+            values = [float(row[run].split(",")[half]) for run in runs]
+            bars = axes.barh(places, values, height, color=colour, label=way.replace("`", ""))
+            axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
+    for axes, title in zip(panels, ["A training iteration, ms", "Peak memory, GB"], strict=True):
+        axes.set(title=title, xmargin=0.1)
         axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(runs)), [run.replace(", ", "\n") for run in runs])
+    panels[0].invert_yaxis()
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 

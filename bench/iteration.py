@@ -51,7 +51,17 @@ MODELS: dict[str, dict[str, Any]] = {
 ON_A_GPU = ["llama-1b:2048", "llama-1b:8192", "qwen3-0.6b:8192", "llama-1b+lora:8192"]
 ON_THE_CPU = ["smollm2-135m:1024"]
 # Liger goes last, since it patches Transformers for the whole process.
-WAYS = ["eager", "compile", "lanewise", "liger-logits", "liger"]
+WAYS = {
+    "eager": "eager PyTorch",
+    "compile": "`torch.compile`",
+    "lanewise": "lanewise",
+    "lanewise-8": "lanewise, 8-bit state",
+    "liger-logits": "Liger, keeping the logits",
+    "liger": "Liger",
+    "liger-flash": "Liger and FlashOptim",
+}
+#: What a way needs that only runs on a GPU, by a word in its name.
+PACKAGES = {"liger": "liger_kernel", "flash": "flashoptim"}
 
 
 def new_model(name: str, device: str) -> Any:
@@ -67,7 +77,7 @@ def speed_up(model: Any, way: str) -> None:
         for layer in model.model.layers:
             layer.compile()
         model.loss_function = torch.compile(model.loss_function)
-    elif way == "lanewise":
+    elif way.startswith("lanewise"):
         lt.fuse(model)
     elif way.startswith("liger"):
         patches = importlib.import_module("liger_kernel.transformers")
@@ -77,9 +87,13 @@ def speed_up(model: Any, way: str) -> None:
 
 
 def step_for(params: list[torch.nn.Parameter], way: str) -> Callable[[], object]:
-    if way == "lanewise":
-        return lt.AdamW(params, LR, max_grad_norm=1.0, rounding="stochastic").step
-    optimizer = torch.optim.AdamW(params, LR, fused=True)
+    if way.startswith("lanewise"):
+        coded: dict[str, Any] = {"state_bits": 8} if way == "lanewise-8" else {}
+        return lt.AdamW(params, LR, max_grad_norm=1.0, rounding="stochastic", **coded).step
+    if way == "liger-flash":
+        optimizer = importlib.import_module("flashoptim").FlashAdamW(params, lr=LR)
+    else:
+        optimizer = torch.optim.AdamW(params, LR, fused=True)
 
     def step() -> None:
         torch.nn.utils.clip_grad_norm_(params, 1.0)
@@ -122,7 +136,8 @@ def peak_bytes(iteration: Callable[[], Any], device: str) -> int:
     return int(torch.tensor(changes).cumsum(0).max())
 
 
-def measure(run: str, way: str, device: str) -> list[str]:
+def measure(run: str, way: str, device: str) -> tuple[str, str]:
+    """A cell for each of the two tables."""
     gc.collect()
     iteration = iteration_for(run, way, device)
     synchronize(device)
@@ -131,25 +146,37 @@ def measure(run: str, way: str, device: str) -> list[str]:
     first = time.perf_counter() - start
     seconds = median_seconds(iteration, device)
     peak = peak_bytes(iteration, device)
-    return [f"{1e3 * seconds:.1f}", f"{peak / 1e9:.1f}", f"{first:.1f}", f"{loss:.4f}"]
+    return f"{1e3 * seconds:.1f}, {peak / 1e9:.1f}", f"{first:.1f}, {loss:.4f}"
+
+
+def title(run: str) -> str:
+    name, count = run.split(":")
+    return f"{name}, {int(count):,} tokens"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--runs", nargs="+", metavar="MODEL[+lora]:TOKENS")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     given = parser.parse_args()
     runs = given.runs or (ON_THE_CPU if given.device == "cpu" else ON_A_GPU)
     print(f"{describe(given.device)}, Transformers {transformers.__version__}\n")
     ways = [way for way in WAYS if way in given.ways]
-    if any("liger" in way for way in ways) and not installed("liger_kernel", given.device):
-        ways = [way for way in ways if "liger" not in way]
+    for word, package in PACKAGES.items():
+        if any(word in way for way in ways) and not installed(package, given.device):
+            ways = [way for way in ways if word not in way]
 
-    print_header(["Run", "Way", "ms", "Peak GB", "First iteration, s", "Its loss"])
+    print_header(["ms, peak GB", *map(title, runs)])
+    first_iterations = []
     for way in ways:
-        for run in runs:
-            print_row([run, way, *measure(run, way, given.device)])
+        later, first = zip(*(measure(run, way, given.device) for run in runs), strict=True)
+        print_row([WAYS[way], *later])
+        first_iterations.append([WAYS[way], *first])
+    print()
+    print_header(["The first iteration's seconds, and its loss", *map(title, runs)])
+    for row in first_iterations:
+        print_row(row)
 
 
 if __name__ == "__main__":
