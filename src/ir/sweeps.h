@@ -14,7 +14,7 @@ struct Sweep {
   std::vector<Id> ends;
   /// What it computes on the way. That stops at the reductions of earlier sweeps, and at `takes`.
   std::vector<bool> needs;
-  /// The elements' values that it leaves for later sweeps of its pass, and those that it is left.
+  /// The elements' values that it leaves for later sweeps, and those that it is left.
   std::vector<Id> keeps{};
   std::vector<Id> takes{};
 };
@@ -30,7 +30,9 @@ using Pass = std::vector<Sweep>;
 ///
 /// A sweep that ends in short runs keeps the floats that it has computed, as far as `may_keep`
 /// allows. Any other leaves them to be computed again, since a long row would not have the room.
+/// With `has_room_for_units` every sweep keeps them, for later passes too.
 std::vector<Pass> passes_of(const Graph& graph, const std::function<bool(Id)>& spans_pieces,
-                            const std::function<bool(Id)>& may_keep = {});
+                            const std::function<bool(Id)>& may_keep = {},
+                            bool has_room_for_units = false);
 
 }  // namespace lanewise

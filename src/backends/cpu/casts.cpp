@@ -52,7 +52,7 @@ constexpr auto kCommonCasts = [] {
 }();
 
 template <class To, class From>
-void hardware_float16(const Step& step, const Register* registers, size_t packs, Register ahead) {
+void hardware_float16(const Step& step, const Register* registers, Packs packs, Ahead ahead) {
   const auto pack = [](To* out, const From* in) HWY_ATTR {
     const hn::Rebind<From, hn::ScalableTag<float>> from;
     const hn::Rebind<To, hn::ScalableTag<float>> to;

@@ -10,26 +10,35 @@ namespace lanewise::cpu {
 namespace {
 
 using traced::Traced;
-using Word = Traced<uint64_t>;
 
 /// Drops low bits, and sets the next one if any was set. Rounding that again, by two bits or more,
 /// is the same as rounding once.
-Word rounded_to_odd(Word bits, int dropped) {
-  const uint64_t low = (uint64_t{1} << dropped) - 1;
+template <class Word>
+Traced<Word> rounded_to_odd(Traced<Word> bits, int dropped) {
+  const Word low = (Word{1} << dropped) - 1;
   return (bits | ((bits & low) + low)) & ~low;
+}
+
+/// An integer that the float of its own width holds exactly.
+template <class Word, class Float>
+Id odd_integer(Graph& graph, Id x) {
+  constexpr int kDigits = std::numeric_limits<Float>::digits;
+  constexpr Word kExact = Word{1} << (kDigits - 1);
+  const DType type = graph[x].type;
+  const auto bits = Traced<Word>::of(x);
+  const auto is_exact = (is_signed(type) ? bits + kExact : bits) < 2 * kExact;
+  const auto odd = rounded_to_odd(bits, 8 * sizeof(Word) - kDigits);
+  return graph.add(Op::Bitcast, type, select(is_exact, bits, odd).id);
 }
 
 /// A float32 that any narrower float takes for `x`. It keeps 14 bits, so that it is exact even
 /// among bfloat16's subnormals.
 Id odd_float32(Graph& graph, Id x) {
   const DType type = graph[x].type;
-  if (is_integer(type) && size_of(type) == 8) {
-    constexpr uint64_t kExact = uint64_t{1} << 52;
-    const Word bits = Word::of(x);
-    const auto is_exact = (is_signed(type) ? bits + kExact : bits) < 2 * kExact;
-    x = graph.add(Op::Bitcast, type, select(is_exact, bits, rounded_to_odd(bits, 11)).id);
-  }
-  const Word wide = Word::of(graph.add(Op::Convert, DType::Float64, x));
+  if (size_of(type) == 4)
+    return graph.add(Op::Convert, DType::Float32, odd_integer<uint32_t, float>(graph, x));
+  if (is_integer(type)) x = odd_integer<uint64_t, double>(graph, x);
+  const auto wide = Traced<uint64_t>::of(graph.add(Op::Convert, DType::Float64, x));
   return traced::convert<float>(traced::bit_cast<double>(rounded_to_odd(wide, 39))).id;
 }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 #include <optional>
+#include <tuple>
 #include <utility>
 
 #include "lanewise/kernel.h"
@@ -15,50 +16,68 @@ namespace {
 /// The lanes, and room to set one pack of them aside.
 constexpr size_t kLanesBytes = (kSumLanes + kPack) * 8 + kLine;
 
-/// A place in a strided item, which moves a run of the innermost dimension at a time.
+/// Fewer elements are cheaper to copy than to take as a tile of their own.
+constexpr int64_t kWorthCopying = 256;
+
+/// A register's data and gap, if it points into a tensor.
+using Direct = std::pair<std::byte*, ptrdiff_t>;
+
+/// A place in a strided item. A run is the rest of the innermost dimension.
 class Cursor {
  public:
-  Cursor(const Program& program, const uint64_t* item, int operand, int64_t index)
-      : sizes_(reinterpret_cast<const int64_t*>(item + program.size_word(0))),
-        strides_(reinterpret_cast<const int64_t*>(item + program.stride_word(operand, 0))),
-        rank_(program.walk.rank) {
-    for (int d = 0; d < rank_; ++d) {
+  Cursor(const Program& program, const uint64_t* item, int64_t index)
+      : program_(program),
+        words_(reinterpret_cast<const int64_t*>(item)),
+        sizes_(words_ + program.size_word(0)) {
+    for (int d = 0; d < program.walk.rank; ++d) {
       const int64_t outer = index < size(d) ? 0 : index / size(d);
       place_[d] = std::exchange(index, outer) - outer * size(d);
-      offset_ += place_[d] * strides_[d];
     }
   }
 
-  int64_t offset() const { return offset_; }
-  int64_t stride() const { return strides_[0]; }
-  size_t run() const { return size(0) - place_[0]; }
+  /// Columns of a run, or several whole ones that are one stride apart.
+  struct Rectangle {
+    int64_t columns;
+    int64_t rows;
+  };
+  /// The largest that starts here, and has at most `count` elements.
+  Rectangle rectangle(int64_t count) const {
+    const int64_t columns = std::min(size(0) - place_[0], count);
+    if (columns < size(0) || program_.walk.rank == 1) return {columns, 1};
+    const int64_t below = size(1) - place_[1];
+    return {columns, below * columns <= count ? below : count / columns};
+  }
 
-  void next_run() {
-    offset_ -= std::exchange(place_[0], 0) * strides_[0];
-    for (int d = 1; d < rank_; ++d) {
-      offset_ += strides_[d];
-      if (++place_[d] < size(d)) return;
-      offset_ -= std::exchange(place_[d], 0) * strides_[d];
+  void pass(Rectangle done) {
+    place_[0] += done.columns;
+    for (int d = 0; d + 1 < program_.walk.rank && place_[d] == size(d); ++d) {
+      place_[d] = 0;
+      place_[d + 1] += d == 0 ? done.rows : 1;
     }
+  }
+
+  const int64_t* strides(int operand) const { return words_ + program_.stride_word(operand, 0); }
+  int64_t offset(const int64_t* strides) const {
+    return std::inner_product(strides, strides + program_.walk.rank, place_.begin(), int64_t{0});
   }
 
  private:
   int64_t size(int d) const { return sizes_[ptrdiff_t{2} * d]; }
 
+  const Program& program_;
+  const int64_t* words_;
   const int64_t* sizes_;
-  const int64_t* strides_;
-  int rank_;
-  int64_t offset_ = 0;
   std::array<int64_t, kMaxRank> place_;
 };
 
 /// Where `count` elements of a strided item lie, if they follow one another.
 [[gnu::noinline]] std::optional<int64_t> offset_of_run(const Program& program, const uint64_t* item,
-                                                       int operand, int64_t begin, size_t count) {
-  if (item[program.size_word(0)] < count) return std::nullopt;
-  const Cursor cursor(program, item, operand, begin);
-  if (cursor.stride() != 1 || cursor.run() < count) return std::nullopt;
-  return cursor.offset();
+                                                       int operand, int64_t begin, int64_t count) {
+  if (std::cmp_less(item[program.size_word(0)], count)) return std::nullopt;
+  const Cursor cursor(program, item, begin);
+  const int64_t* const strides = cursor.strides(operand);
+  if (strides[0] != 1 || cursor.rectangle(count).columns < count) return std::nullopt;
+  return cursor.offset(strides);
 }
 
 }  // namespace
@@ -99,16 +118,19 @@ void FlatInterpreter::transfer(int operand, int64_t begin, size_t count, std::by
     if (program_.walk.access[operand] == Access::Dense) {
       return copy_run<kToTensor>(next, tensor + begin * kBytes, 1, count);
     }
-    for (Cursor cursor(program_, item_, operand, begin); count > 0; cursor.next_run()) {
-      const size_t run = std::min(cursor.run(), count);
-      copy_run<kToTensor>(next, tensor + cursor.offset() * kBytes, cursor.stride(), run);
-      next += run;
-      count -= run;
+    Cursor cursor(program_, item_, begin);
+    const int64_t* const strides = cursor.strides(operand);
+    for (const T* const end = next + count; next != end;) {
+      const auto [columns, rows] = cursor.rectangle(end - next);
+      copy_rows<kToTensor>(next, tensor + cursor.offset(strides) * kBytes, strides[0], columns,
+                           rows == 1 ? 0 : strides[1], rows);
+      next += rows * columns;
+      cursor.pass({columns, rows});
     }
   });
 }
 
-void FlatInterpreter::run_body(int64_t begin, size_t packs) {
+void FlatInterpreter::run_body(int64_t begin, Packs packs) {
   const auto run_steps = [&](size_t first, size_t end) {
     for (size_t k = first; k < end; ++k) {
       const Step& step = routine_.body[k];
@@ -153,7 +175,7 @@ void FlatInterpreter::share_prefetches(bool streams) {
 template <bool kBack>
 void FlatInterpreter::set_lanes_aside(size_t count) const {
   for (size_t k = 0; const auto& reduction : routine_.reductions) {
-    const auto [data, advance] = machine_.registers[reduction.node];
+    const auto [data, advance, gap] = machine_.registers[reduction.node];
     const size_t bytes = advance / kPack;
     std::byte* const past = data + count * bytes;
     std::byte* const aside = lanes(k++) + kSumLanes * bytes;
@@ -161,22 +183,24 @@ void FlatInterpreter::set_lanes_aside(size_t count) const {
   }
 }
 
-void FlatInterpreter::run_tile(int64_t begin, size_t count) {
+template <class Find>
+void FlatInterpreter::run_tile(int64_t begin, size_t count, Packs packs, Find find) {
   // Steps take whole packs, so the end of a tensor goes through the buffers.
   const bool whole = count % kPack == 0;
+  const auto place = [&](const Routine::Transfer& each, bool may_be_direct) {
+    Register& own = machine_.registers[each.from.id];
+    std::tie(own.data, own.gap) = may_be_direct ? find(each.operand) : Direct{};
+    const bool is_direct = own.data != nullptr;
+    if (!is_direct) own.data = machine_.buffer(each.from.buffer);
+    return is_direct;
+  };
   for (const auto& load : routine_.loads) {
-    std::byte*& data = machine_.registers[load.from.id].data;
-    data = whole ? contiguous(load.operand, begin, count) : nullptr;
-    if (data != nullptr) continue;
-    data = machine_.buffer(load.from.buffer);
-    transfer<false>(load.operand, begin, count, data);
+    if (!place(load, whole))
+      transfer<false>(load.operand, begin, count, machine_.buffer(load.from.buffer));
   }
   for (const auto& store : routine_.stores) {
     const auto is_output = [&](int operand) { return address(operand) == address(store.operand); };
-    const bool is_safe = whole && std::ranges::none_of(store.read_later, is_output);
-    std::byte* const direct = is_safe ? contiguous(store.operand, begin, count) : nullptr;
-    machine_.registers[store.from.id].data =
-        direct != nullptr ? direct : machine_.buffer(store.from.buffer);
+    place(store, whole && std::ranges::none_of(store.read_later, is_output));
   }
   if (routine_.index != kNone) {
     auto* const index = reinterpret_cast<uint32_t*>(machine_.registers[routine_.index].data);
@@ -189,7 +213,7 @@ void FlatInterpreter::run_tile(int64_t begin, size_t count) {
   }
 
   if (!whole) set_lanes_aside<false>(count);
-  run_body(begin, (count + kPack - 1) / kPack);
+  run_body(begin, packs);
   if (!whole) set_lanes_aside<true>(count);
 
   for (const auto& [node, condition] : routine_.raises) {
@@ -202,7 +226,34 @@ void FlatInterpreter::run_tile(int64_t begin, size_t count) {
   }
 }
 
+// A sum's lanes need tiles that start at round numbers, and a lookup takes only one row.
+bool FlatInterpreter::goes_by_rows() const {
+  return program_.walk.rank > 1 && routine_.reductions.empty() && routine_.table.empty() &&
+         size(0) % int64_t{kPack} == 0 && size(0) * size(1) >= kWorthCopying;
+}
+
+// Each tile is a rectangle, so that the steps can work within tensors whose rows lie apart.
+void FlatInterpreter::run_rows(int64_t begin, int64_t end) {
+  for (Cursor cursor(program_, item_, begin); begin < end;) {
+    const Cursor::Rectangle tile = cursor.rectangle(std::min<int64_t>(end - begin, routine_.tile));
+    const size_t count = tile.columns * tile.rows;
+    const auto find = [&](int operand) -> Direct {
+      if (program_.walk.access[operand] == Access::Dense)
+        return {contiguous(operand, begin, count), 0};
+      const int64_t bytes = program_.operands[operand].bytes();
+      const int64_t* const strides = cursor.strides(operand);
+      if (strides[0] != 1 || (address(operand) & (bytes - 1)) != 0) return {};
+      return {pointer(address(operand) + cursor.offset(strides) * bytes),
+              (strides[1] - tile.columns) * bytes};
+    };
+    run_tile(begin, count, {tile.columns / kPack, static_cast<size_t>(tile.rows)}, find);
+    cursor.pass(tile);
+    begin += count;
+  }
+}
+
 void FlatInterpreter::run_elements(int64_t begin, int64_t end) {
+  if (goes_by_rows()) return run_rows(begin, end);
   // Lanes past the elements would only add zeros.
   const size_t used = std::bit_ceil<size_t>(std::min<int64_t>(end - begin, kSumLanes));
   const auto is_clean = [&](const Routine::Reduction& reduction) {
@@ -215,10 +266,11 @@ void FlatInterpreter::run_elements(int64_t begin, int64_t end) {
   }
   clean_lanes_ = std::max(clean_lanes_, used);
   while (begin < end) {
-    constexpr int64_t kWorthCopying = 256;
     int64_t count = std::min(end - begin, static_cast<int64_t>(routine_.tile));
     if (count > kWorthCopying) count -= count % int64_t{kPack};
-    run_tile(begin, count);
+    run_tile(begin, count, {(count + kPack - 1) / kPack}, [&](int operand) {
+      return Direct{contiguous(operand, begin, count), 0};
+    });
     begin += count;
   }
   for (size_t k = 0; const auto& reduction : routine_.reductions) {
@@ -232,7 +284,6 @@ void FlatInterpreter::run_elements(int64_t begin, int64_t end) {
 
 // A patch is a small item of its own, whose lines stay in the caches.
 void FlatInterpreter::run_patch() {
-  const auto size = [&](int d) { return static_cast<int64_t>(item_[program_.size_word(d)]); };
   const auto chunk = static_cast<int64_t>(chunk_);
   const int64_t across = (size(0) + kPatchSide - 1) / kPatchSide;
   const int64_t down = (size(1) + kPatchSide - 1) / kPatchSide;
@@ -245,8 +296,9 @@ void FlatInterpreter::run_patch() {
   patch_.assign(item_, item_ + item_size_);
   patch_[program_.size_word(0)] = width;
   patch_[program_.size_word(1)] = height;
+  const Cursor cursor(program_, item_, corner);
   for (int k = 0; const OperandFormat& operand : program_.operands) {
-    patch_[Program::field_word(k)] += Cursor(program_, item_, k, corner).offset() * operand.bytes();
+    patch_[Program::field_word(k)] += cursor.offset(cursor.strides(k)) * operand.bytes();
     ++k;
   }
   const uint64_t* const whole = std::exchange(item_, patch_.data());

@@ -25,14 +25,21 @@ class FlatInterpreter {
   };
 
   uint64_t address(int operand) const { return item_[Program::field_word(operand)]; }
+  int64_t size(int dimension) const {
+    return static_cast<int64_t>(item_[program_.size_word(dimension)]);
+  }
   void share_prefetches(bool streams);
   std::byte* lanes(size_t reduction) const;
   void run_patch();
   void run_elements(int64_t begin, int64_t end);
-  void run_tile(int64_t begin, size_t count);
+  bool goes_by_rows() const;
+  void run_rows(int64_t begin, int64_t end);
+  /// `find` gives an operand's place in its tensor, with no data if it must be copied.
+  template <class Find>
+  void run_tile(int64_t begin, size_t count, Packs packs, Find find);
   template <bool kBack>
   void set_lanes_aside(size_t count) const;
-  void run_body(int64_t begin, size_t packs);
+  void run_body(int64_t begin, Packs packs);
   /// Where a tile lies in a tensor, or null if it is not contiguous.
   std::byte* contiguous(int operand, int64_t begin, size_t count) const;
   template <bool kToTensor>

@@ -20,17 +20,20 @@ struct Reducer {
 #if HWY_TARGET != HWY_SCALAR
   static constexpr size_t kLanes = Simd<T>::kLanes;
 
+  static HWY_INLINE Simd<T> pair_up(Simd<T> low, Simd<T> high) {
+    const hn::ScalableTag<T> tag;
+    return Primitive<kOp>::apply(Simd<T>(hn::ConcatEven(tag, high.raw, low.raw)),
+                                 Simd<T>(hn::ConcatOdd(tag, high.raw, low.raw)));
+  }
+
   /// Goes up `kLevels` levels of the tree, from that many doublings of a vector to one.
   template <int kLevels>
   static HWY_INLINE Simd<T> climb(const T* terms) {
-    const hn::ScalableTag<T> tag;
     if constexpr (kLevels == 0) {
-      return hn::LoadU(tag, terms);
+      return load(terms);
     } else {
-      const auto low = climb<kLevels - 1>(terms).raw;
-      const auto high = climb<kLevels - 1>(terms + (kLanes << (kLevels - 1))).raw;
-      return Primitive<kOp>::apply(Simd<T>(hn::ConcatEven(tag, high, low)),
-                                   Simd<T>(hn::ConcatOdd(tag, high, low)));
+      return pair_up(climb<kLevels - 1>(terms),
+                     climb<kLevels - 1>(terms + (kLanes << (kLevels - 1))));
     }
   }
 #endif
@@ -56,13 +59,28 @@ struct Reducer {
     for (; i < count; ++i) values[i] = climb_one<kLevels>(terms + (i << kLevels));
   }
 
-  /// A last term without a neighbour goes up as it is.
+  /// A last term without a neighbour goes up as it is, or with a zero for one.
   static T fold_row(const T* terms, T* work, size_t count) {
+#if HWY_TARGET == HWY_SCALAR
     for (; count > 1; count = (count + 1) / 2, terms = work) {
       shrink<1>(terms, work, count / 2);
       if (count % 2 != 0) work[count / 2] = terms[count - 1];
     }
     return count == 0 ? T{} : *terms;
+#else
+    const hn::ScalableTag<T> tag;
+    const auto padded = [&](size_t i) HWY_ATTR -> Simd<T> {
+      if (i >= count) return T{};
+      return hn::IfThenElseZero(hn::FirstN(tag, std::min(count - i, kLanes)), load(terms + i).raw);
+    };
+    for (; count > kLanes; count = (count + 1) / 2, terms = work) {
+      for (size_t i = 0; i < count; i += 2 * kLanes)
+        store(pair_up(padded(i), padded(i + kLanes)), work + i / 2);
+    }
+    Simd<T> last = padded(0);
+    for (; count > 1; count = (count + 1) / 2) last = pair_up(last, T{});
+    return hn::GetLane(last.raw);
+#endif
   }
 
   static void fold(const void* first, void* values, void* room, size_t rows, size_t count) {
@@ -85,12 +103,15 @@ struct Reducer {
     for (; count > 0 && count % 2 == 0; terms = work) {
       if (count % 8 == 0 && rows * count >= 128) {
         shrink<3>(terms, work, rows * (count /= 8));
-      } else {
+      } else if (rows > 1) {
         shrink<1>(terms, work, rows * (count /= 2));
+      } else {
+        break;
       }
     }
     for (size_t row = 0; row < rows; ++row) {
-      static_cast<T*>(values)[row] = fold_row(terms + row * count, work + row * count, count);
+      static_cast<T*>(values)[row] =
+          count == 1 ? terms[row] : fold_row(terms + row * count, work + row * count, count);
     }
   }
 

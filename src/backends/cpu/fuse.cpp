@@ -56,7 +56,8 @@ class Matcher {
     if (term.op == Op::Mul && term.operands == 1) {
       return inputs[0] == inputs[1] ? match(inputs[0], so_far, 2) : std::nullopt;
     }
-    const bool commutes = term.op == Op::Add || term.op == Op::Mul || term.op == Op::Xor;
+    const bool commutes = term.op == Op::Add || term.op == Op::Mul || term.op == Op::Xor ||
+                          term.op == Op::And || term.op == Op::Or;
     for (int order = 0; order < (commutes ? 2 : 1); ++order) {
       std::optional<Match> found = so_far;
       for (const Id in : inputs) found = found ? match(in, *found) : std::nullopt;

@@ -94,6 +94,11 @@ using RootCode = Bits<Op::Max, Bits<Op::Mul>, Bits<Op::Min> >;
 template <class A>
 using Masked = Tree<Term{Op::Select, DType::Bool, 0}, Primitive<Op::Select>, uint32_t, X, A, X>;
 
+/// The `odd_integer` of detours.cpp, for int32.
+using ToOdd = Bits<Op::And, Bits<Op::Or, X, Bits<Op::Add, Bits<Op::And> > > >;
+using OddInteger = Tree<Term{Op::Select, DType::Bool, 0}, Primitive<Op::Select>, uint32_t,
+                        Bits<Op::Lt, Bits<Op::Add> >, X, ToOdd>;
+
 using SignOrAll = Of<Op::Or, uint32_t, Of<Op::Shr, int32_t, X, X>, X>;
 /// What amax sorts by, from a float's bits.
 using Key = Of<Op::Sub, uint32_t, Of<Op::Xor, uint32_t, X, SignOrAll>, X>;
@@ -122,12 +127,15 @@ std::vector<Fusion> list_fusions() {
       Sum<Square<Mul<Select<Below>, X>>>,
       Sum<Square<Mul<Select<Above>, X>>>,
       Add<Mul<Sub<Mul<Difference, X>, X>, X>, X>,
+      Add<Mul<Sub<Product, X>, X>, X>,
+      OddInteger,
       Mul<Sub<Product, X>, X>,
       Add<Add<Add<Product, X>, X>, X>,
       Add<Mul<Quotient, X>, Product>,
       Add<Mul<Product, X>, Product>,
       Add<Mul<Quotient, X>, X>,
       Add<Mul<Root, X>, X>,
+      Add<Mul<Of<Op::Neg, float, X>, X>, Product>,
       Add<Product, Product>,
       Sub<X, Mul<Quotient, X>>,
       Add<Product, X>,

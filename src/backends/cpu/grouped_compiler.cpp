@@ -58,10 +58,14 @@ Phase build_phase(const Graph& graph, const Sweep& sweep, int width, Wanted& wan
 
 GroupedRoutine::Phases build_phases(const Graph& graph, const Sweep& sweep, Target target) {
   Wanted wanted;
-  for (const Id id : sweep.keeps) wanted[0].push_back({id});
   for (const Id end : sweep.ends) {
     wanted[is_reduction(graph[end].op) ? 0 : width_of(graph[end])].push_back(
         {input_of(graph, end), end});
+  }
+  for (const Id id : sweep.keeps) {
+    std::vector<Phase::Port>& ports = wanted[0];
+    const auto port = std::ranges::find(ports, id, &Phase::Port::node);
+    (port != ports.end() ? *port : ports.emplace_back(Phase::Port{id})).is_kept = true;
   }
   GroupedRoutine::Phases phases;
   // Building one can add coarser ones, which the loop then reaches.
@@ -93,14 +97,24 @@ GroupedRoutine compile_grouped(const Program& program, Target target) {
     routine.has_units |=
         (is_reduction(node.op) || node.op == Op::Store || node.op == Op::Raise) && is_long(id);
   }
-  for (const Pass& pass : passes_of(graph, is_long)) {
-    routine.passes.emplace_back();
+  // A row that a GPU holds in registers is short enough to keep values for.
+  const Units& units = program.walk.units;
+  const bool keeps_rows = routine.has_units && units.is_resident && units.extents.height == 0;
+  if (keeps_rows) {
+    routine.room =
+        std::max<int64_t>(units.threads * units.vectors * program.walk.vector, kGroupedPatch);
+  }
+  for (const Pass& pass : passes_of(graph, is_long, {}, keeps_rows)) {
+    GroupedRoutine::Pass& built = routine.passes.emplace_back();
     int outputs = 0;
     for (const Sweep& sweep : pass) {
-      for (const Phase& phase :
-           routine.passes.back().emplace_back(build_phases(graph, sweep, target))) {
+      routine.kept.insert(routine.kept.end(), sweep.keeps.begin(), sweep.keeps.end());
+      built.sweeps.emplace_back();
+      for (Phase& phase : build_phases(graph, sweep, target)) {
         routine.buffers = std::max(routine.buffers, phase.routine.buffers);
         outputs += static_cast<int>(phase.routine.stores.size());
+        (phase.width == Extents::kWhole ? built.rows : built.sweeps.back())
+            .push_back(std::move(phase));
       }
       routine.outputs = std::max(routine.outputs, outputs);
     }

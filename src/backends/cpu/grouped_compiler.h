@@ -10,6 +10,9 @@ namespace lanewise::cpu {
 /// A tile holds some whole rows, or a piece of one. That is as long as the longest short run.
 inline constexpr int64_t kGroupedTile = int64_t{1} << kShortRun;
 
+/// Rows are taken together up to this many elements, which later passes find in L1.
+inline constexpr int64_t kGroupedPatch = 4 * kGroupedTile;
+
 /// The nodes of a sweep that have one value for each 2^width elements of a row. So a row's `rsqrt`
 /// is a step over the tile's rows, and not over its elements.
 struct Phase {
@@ -18,6 +21,8 @@ struct Phase {
     Id node;
     /// For a store: the end of the sweep that takes it, or kNone if a later phase does.
     Id end = kNone;
+    /// Whether a later sweep takes it too.
+    bool is_kept = false;
   };
 
   int width = 0;
@@ -29,6 +34,13 @@ struct GroupedRoutine {
   /// A sweep's phases run from the coarsest to the elements.
   using Phases = std::vector<Phase>;
 
+  struct Pass {
+    /// The phases with one value for a row. They run for many tiles' rows at once.
+    Phases rows;
+    /// The other phases, by sweep.
+    std::vector<Phases> sweeps;
+  };
+
   struct Reduction {
     Fold fold = nullptr;
     Accumulate accumulate = nullptr;
@@ -37,8 +49,12 @@ struct GroupedRoutine {
   /// Lowered.
   Program program;
   std::vector<Id> scalars;
-  /// Each pass has its sweeps. Every reduction that is no short run ends a pass.
-  std::vector<std::vector<Phases>> passes;
+  /// Every reduction that is no short run ends a pass.
+  std::vector<Pass> passes;
+  /// The elements' values that one sweep leaves for another.
+  std::vector<Id> kept;
+  /// The most elements of a patch for which they are kept.
+  int64_t room = kGroupedTile;
   /// By node.
   std::vector<Reduction> reductions;
   /// Whether any group that is reduced or stored is longer than a short run.

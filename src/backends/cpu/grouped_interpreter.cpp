@@ -1,5 +1,6 @@
 #include "backends/cpu/grouped_interpreter.h"
 
+#include <memory>
 #include <numeric>
 
 #include "core/shape.h"
@@ -15,7 +16,8 @@ constexpr size_t kPackBytes = kPack * sizeof(uint64_t);
 template <class Visitor>
 void for_each_phase(const GroupedRoutine& routine, Visitor visit) {
   for (const auto& pass : routine.passes) {
-    for (const GroupedRoutine::Phases& phases : pass) std::ranges::for_each(phases, visit);
+    std::ranges::for_each(pass.rows, visit);
+    for (const GroupedRoutine::Phases& phases : pass.sweeps) std::ranges::for_each(phases, visit);
   }
 }
 
@@ -23,18 +25,14 @@ bool is_run(const Node& node) {
   return is_reduction(node.op) && node.scope.is_local() && is_short_run(node.scope.extents);
 }
 
-/// Whether what it leaves at a row's first tile serves the others too.
-bool lasts_for_a_row(const Phase& phase) {
-  return phase.width == Extents::kWhole &&
-         std::ranges::all_of(phase.ports, [](Phase::Port port) { return port.end == kNone; });
-}
-
 size_t arena_bytes(const GroupedRoutine& routine) {
   const Graph& graph = routine.program.graph;
   size_t buffers = routine.buffers + routine.outputs + 1;
   for (Id id = 0; id < graph.size(); ++id) buffers += is_run(graph[id]) ? 1 : 0;
   size_t bytes = buffers * kBufferBytes + routine.buffers * kPackBytes +
-                 2 * Arena::bytes_of<uint64_t>(graph.size() + 1);
+                 2 * Arena::bytes_of<uint64_t>(graph.size() + 1) +
+                 Arena::bytes_of<TileOperand>(routine.program.operands.size()) +
+                 routine.kept.size() * buffer_pitch(routine.room);
   for_each_phase(routine, [&](const Phase& phase) { bytes += Machine::bytes_for(phase.routine); });
   return bytes;
 }
@@ -50,6 +48,13 @@ int64_t rows_in_tile(int64_t columns) {
   const int64_t most = std::max<int64_t>(kGroupedTile / std::max<int64_t>(columns, 1), 1);
   const int64_t multiple = kPack / std::gcd<int64_t>(columns, kPack);
   return most < multiple ? most : most / multiple * multiple;
+}
+
+/// Those of whole tiles, and few enough to be the elements of one.
+int64_t rows_in_strip(int64_t columns) {
+  const int64_t in_tile = rows_in_tile(columns);
+  const int64_t most = std::min(kGroupedPatch / std::max<int64_t>(columns, 1), kGroupedTile);
+  return std::max<int64_t>(most / in_tile, 1) * in_tile;
 }
 
 }  // namespace
@@ -68,6 +73,7 @@ GroupedInterpreter::GroupedInterpreter(const GroupedRoutine& routine, const Laun
       outputs_(arena_.take(routine.outputs * kBufferBytes)),
       packs_(arena_.take(routine.buffers * kPackBytes)),
       work_(arena_.take(kBufferBytes)),
+      operands_(arena_.take<TileOperand>(program_.operands.size())),
       pieces_(kept<std::vector<std::vector<uint64_t>>>()) {
   std::byte* const buffers = arena_.take(routine.buffers * kBufferBytes);
   machines_.clear();
@@ -76,6 +82,7 @@ GroupedInterpreter::GroupedInterpreter(const GroupedRoutine& routine, const Laun
   for (Id id = 0; id < graph_.size(); ++id) {
     if (is_run(graph_[id])) held_[id] = arena_.take(kBufferBytes);
   }
+  for (const Id id : routine.kept) held_[id] = arena_.take(buffer_pitch(routine.room));
   pieces_.resize(std::max<size_t>(pieces_.size(), graph_.size()));
 }
 
@@ -123,7 +130,7 @@ void GroupedInterpreter::run_tasks(int64_t first, int64_t end) {
 void GroupedInterpreter::run_rectangle(const Tile& rectangle) {
   const int64_t end = rectangle.y + rectangle.rows;
   const int64_t most =
-      program_.walk.units.extents.height != 0 ? rectangle.rows : rows_in_tile(rectangle.columns);
+      program_.walk.units.extents.height != 0 ? rectangle.rows : rows_in_strip(rectangle.columns);
   for (patch_ = rectangle; patch_.y < end; patch_.y += patch_.rows) {
     // Within the second dimension one stride leads from row to row.
     const int64_t in_dimension = size(1) - (patch_.plane * cut(Cut::Height) + patch_.y) % size(1);
@@ -133,51 +140,80 @@ void GroupedInterpreter::run_rectangle(const Tile& rectangle) {
 }
 
 void GroupedInterpreter::run_patch() {
+  for (int k = 0; std::cmp_less(k, program_.operands.size()); ++k)
+    std::construct_at(operands_ + k, program_, item_, k, patch_);
   const int64_t bottom = patch_.y + patch_.rows;
-  const int64_t right = patch_.x + patch_.columns;
-  const int64_t most = patch_.rows == 1 ? 1 : rows_in_tile(patch_.columns);
+  const int64_t most = patch_.rows == 1 ? 1 : rows_in_strip(patch_.columns);
   Machine* machines = machines_.data();
   for (const auto& pass : routine_.passes) {
     const bool is_last = &pass == &routine_.passes.back();
-    Machine* next = machines;
-    for (tile_ = patch_; tile_.y < bottom; tile_.y += tile_.rows) {
-      tile_.rows = std::min(most, bottom - tile_.y);
-      tile_.x = patch_.x;
-      do {  // a row without elements has a tile too
-        tile_.columns = std::min(right - tile_.x, kGroupedTile - tile_.x % kGroupedTile);
-        next = machines;
-        std::byte* next_output = outputs_;
-        for (const GroupedRoutine::Phases& phases : pass) {
-          run_sweep(phases, next, next_output, streams_ && is_last);
-          next += phases.size();
-        }
-        tile_.x += tile_.columns;
-      } while (tile_.x < right);
+    Machine* const first = machines;
+    for (strip_ = patch_; strip_.y < bottom; strip_.y += strip_.rows) {
+      strip_.rows = std::min(most, bottom - strip_.y);
+      run_strip(pass, machines = first, streams_ && is_last);
     }
-    machines = next;
     if (is_last) break;
-    for (const Phase::Port& port : pass.back().back().ports) {
+    for (const Phase::Port& port : pass.sweeps.back().back().ports) {
       if (port.end != kNone) finish_unit(port.end);
     }
   }
 }
 
-void GroupedInterpreter::run_sweep(const GroupedRoutine::Phases& phases, Machine* machines,
-                                   std::byte*& next_output, bool prefetches) {
-  for (size_t k = 0; k < phases.size(); ++k) {
-    if (tile_.x != patch_.x && lasts_for_a_row(phases[k])) {
-      next_output += phases[k].routine.stores.size() * kBufferBytes;
-    } else {
-      run_phase(phases[k], machines[k], next_output, prefetches);
-    }
+/// Moves `machines` past those of the pass.
+void GroupedInterpreter::run_strip(const GroupedRoutine::Pass& pass, Machine*& machines,
+                                   bool prefetches) {
+  Machine* const for_rows = machines;
+  std::byte* next_output = outputs_;
+  const auto run_phases = [&](const GroupedRoutine::Phases& phases) {
+    for (const Phase& phase : phases) run_phase(phase, *machines++, next_output, prefetches);
+  };
+  tile_ = strip_;
+  run_phases(pass.rows);
+
+  std::byte* const first_output = next_output;
+  const int64_t bottom = strip_.y + strip_.rows;
+  const int64_t right = strip_.x + strip_.columns;
+  const int64_t most = strip_.rows == 1 ? 1 : rows_in_tile(strip_.columns);
+  for (; tile_.y < bottom; tile_.y += tile_.rows) {
+    tile_.rows = std::min(most, bottom - tile_.y);
+    tile_.x = strip_.x;
+    do {  // a row without elements has a tile too
+      tile_.columns = std::min(right - tile_.x, kGroupedTile - tile_.x % kGroupedTile);
+      machines = for_rows + pass.rows.size();
+      next_output = first_output;
+      for (const GroupedRoutine::Phases& phases : pass.sweeps) {
+        run_phases(phases);
+        end_phases(phases, machines - phases.size());
+      }
+      tile_.x += tile_.columns;
+    } while (tile_.x < right);
   }
-  // Only now, since a finer phase may have read in place what a coarser one replaces.
+  tile_ = strip_;
+  end_phases(pass.rows, for_rows);
+}
+
+// Only after all have run, since a finer phase may have read in place what a coarser one replaces.
+void GroupedInterpreter::end_phases(const GroupedRoutine::Phases& phases, const Machine* machines) {
   for (size_t k = 0; k < phases.size(); ++k) {
     for (const Routine::Transfer& store : phases[k].routine.stores) {
       const Id end = phases[k].ports[store.operand].end;
       if (end != kNone) end_sweep(end, machines[k].registers[store.from.id].data);
     }
   }
+}
+
+/// Where the tile has its values of a reduction, or of what one phase leaves for another.
+std::byte* GroupedInterpreter::held(Id id) const {
+  const Node& node = graph_[id];
+  int64_t before = 0;
+  if (is_reduction(node.op)) {
+    before = is_run(node) ? 0 : tile_.y - patch_.y;
+  } else if (width_of(node) == Extents::kWhole) {
+    before = tile_.y - strip_.y;
+  } else if (node.scope == Scope::element() && routine_.room > kGroupedTile) {
+    before = (tile_.y - patch_.y) * patch_.columns + tile_.x - patch_.x;
+  }
+  return held_[id] + before * bytes_of(node.type);
 }
 
 /// A node's values for a phase of this width. They may be put in `buffer`, or if they are all the
@@ -192,24 +228,30 @@ Register GroupedInterpreter::fetch(Id id, int width, std::byte* buffer, std::byt
     operand(id).write_offsets(reinterpret_cast<uint64_t*>(values));
   } else if (node.op == Op::Load) {
     const TileOperand tensor = operand(id);
-    if (std::byte* const direct = tensor.direct()) {
-      values = direct;
+    const Register direct = tensor.direct();
+    if (direct.data != nullptr && is_own_width) return direct;
+    if (direct.data != nullptr && direct.gap == 0) {
+      values = direct.data;
     } else {
       tensor.load(values);
     }
   } else {
-    const bool is_unit = is_reduction(node.op) && !is_run(node);
-    values = held_[id] + (is_unit ? (tile_.y - patch_.y) * bytes : 0);
+    values = held(id);
   }
   if (is_own_width) return {values, advance};
-  if (tile_.rows * tile_.values(width_of(node)) != 1) {
+  const bool is_by_row = tile_.rows == 1 || (tile_.columns > 0 && tile_.values(width) % kPack == 0);
+  if (tile_.values(width_of(node)) != 1 || !is_by_row) {
     spread(values, width_of(node), buffer, width, bytes, tile_);
     return {buffer, advance};
   }
+  // One pack serves each row.
+  std::byte* const packs = tile_.rows == 1 ? pack : buffer;
   with_size(bytes, [&]<class T>(T) {
-    std::fill_n(reinterpret_cast<T*>(pack), kPack, T{*reinterpret_cast<T*>(values)});
+    for (int64_t row = 0; row < tile_.rows; ++row)
+      std::fill_n(reinterpret_cast<T*>(packs) + row * kPack, kPack,
+                  T{reinterpret_cast<T*>(values)[row]});
   });
-  return {pack, 0};
+  return {packs, 0, tile_.rows == 1 ? 0 : static_cast<ptrdiff_t>(advance)};
 }
 
 void GroupedInterpreter::run_phase(const Phase& phase, Machine& machine, std::byte*& next_output,
@@ -217,44 +259,54 @@ void GroupedInterpreter::run_phase(const Phase& phase, Machine& machine, std::by
   const Routine& routine = phase.routine;
   Register* const registers = machine.registers;
   // The first steps each prefetch a tensor: its next rows, or the rest of this one.
-  std::array<Register, 8> ahead;
+  std::array<Ahead, 8> ahead;
   size_t streams = 0;
-  const auto note_stream = [&](Id node, Register now) {
+  const auto note_stream = [&](Id node, const Register& now) {
     if (!prefetches || phase.width != 0 || streams == ahead.size()) return;
     const TileOperand tensor = operand(node);
-    if (tensor.row_bytes() == 0 && routine_.has_units) return;
+    if ((tensor.row_bytes() == 0 && routine_.has_units) || now.gap != 0) return;
     const int64_t distance = routine_.has_units ? patch_.rows * tensor.row_bytes()
                                                 : 2 * kGroupedTile * now.advance / kPack;
-    if (now.data == tensor.direct())
+    if (now.data == tensor.direct().data)
       ahead[streams++] = {pointer(reinterpret_cast<uintptr_t>(now.data) + distance), now.advance};
   };
 
+  bool has_gaps = false;
   for (const Routine::Transfer& load : routine.loads) {
     const Id node = phase.ports[load.operand].node;
-    registers[load.from.id] = fetch(node, phase.width, machine.buffer(load.from.buffer),
-                                    packs_ + load.from.buffer * kPackBytes);
-    if (graph_[node].op == Op::Load && width_of(graph_[node]) == 0)
-      note_stream(node, registers[load.from.id]);
+    Register& own = registers[load.from.id];
+    own = fetch(node, phase.width, machine.buffer(load.from.buffer),
+                packs_ + load.from.buffer * kPackBytes);
+    has_gaps |= own.gap != 0;
+    if (graph_[node].op == Op::Load && width_of(graph_[node]) == 0) note_stream(node, own);
   }
   for (const Routine::Transfer& store : routine.stores) {
-    const auto [node, end] = phase.ports[store.operand];
-    std::byte*& data = registers[store.from.id].data;
-    data = std::exchange(next_output, next_output + kBufferBytes);
-    if (end == kNone) held_[node] = data;
+    const auto [node, end, is_kept] = phase.ports[store.operand];
+    Register& own = registers[store.from.id];
+    own = {std::exchange(next_output, next_output + kBufferBytes), own.advance};
+    if (is_kept) {
+      own.data = held(node);
+    } else if (end == kNone) {
+      held_[node] = own.data;
+    }
     if (end == kNone || !is_element_store(end)) continue;
     // A step writes straight into the tensor, unless a later one is to read what was there.
-    std::byte* const direct = operand(end).direct();
+    const Register direct = operand(end).direct();
     const auto is_overwritten = [&](const Routine::Transfer& load) {
-      return registers[load.from.id].data == direct &&
+      return registers[load.from.id].data == direct.data &&
              std::ranges::count(store.read_later, load.operand) > 0;
     };
-    if (direct != nullptr && std::ranges::none_of(routine.loads, is_overwritten)) data = direct;
-    note_stream(end, registers[store.from.id]);
+    if (direct.data != nullptr && std::ranges::none_of(routine.loads, is_overwritten)) own = direct;
+    has_gaps |= own.gap != 0;
+    note_stream(end, own);
   }
 
-  const size_t packs = pieces(tile_.rows * tile_.values(phase.width), kPack);
+  const auto rows = static_cast<size_t>(tile_.rows);
+  const auto values = static_cast<size_t>(tile_.values(phase.width));
+  const Packs packs =
+      has_gaps ? Packs{values / kPack, rows} : Packs{(rows * values + kPack - 1) / kPack};
   for (size_t k = 0; const Step& step : routine.body) {
-    step.run(step, registers, packs, k < streams ? ahead[k] : Register{work_, 0});
+    step.run(step, registers, packs, k < streams ? ahead[k] : Ahead{work_, 0});
     ++k;
   }
 }

@@ -91,7 +91,8 @@ bool Machine::run_head(const Place& place) {
       std::fill_n(reinterpret_cast<T*>(registers[uniform.id].data), kPack, static_cast<T>(bits));
     });
   }
-  for (const Step& step : routine_->table) step.run(step, registers, kCodes / kPack, {buffers_, 0});
+  for (const Step& step : routine_->table)
+    step.run(step, registers, {kCodes / kPack}, {buffers_, 0});
   return runs;
 }
 

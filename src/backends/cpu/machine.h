@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <type_traits>
 #include <utility>
 
 #include "backends/cpu/compiler.h"
@@ -29,7 +30,8 @@ void with_size(int bytes, Visitor visit) {
 
 /// The tensor may be at any byte address.
 template <bool kToTensor, class T>
-void copy_run(T* tile, std::byte* tensor, int64_t stride, int64_t count) {
+[[gnu::always_inline]] inline void copy_run(T* tile, std::byte* tensor, int64_t stride,
+                                            int64_t count) {
   const auto copy = [&](int64_t first, int64_t elements) {
     std::byte* const place = tensor + first * stride * int64_t{sizeof(T)};
     kToTensor ? std::memcpy(place, tile + first, elements * sizeof(T))
@@ -43,6 +45,24 @@ void copy_run(T* tile, std::byte* tensor, int64_t stride, int64_t count) {
   } else {
     for (int64_t i = 0; i < count; ++i) copy(i, 1);
   }
+}
+
+/// The same for several runs, which lie `row_stride` apart in the tensor.
+template <bool kToTensor, class T>
+void copy_rows(T* tile, std::byte* tensor, int64_t stride, int64_t count, int64_t row_stride,
+               int64_t rows) {
+  const auto each_row = [&](auto step, auto length) {
+    for (int64_t row = 0; row < rows; ++row) {
+      copy_run<kToTensor>(tile + row * length, tensor + row * row_stride * int64_t{sizeof(T)}, step,
+                          length);
+    }
+  };
+  if (count == 1) return copy_run<kToTensor>(tile, tensor, row_stride, rows);
+  if (row_stride == count * stride) return copy_run<kToTensor>(tile, tensor, stride, rows * count);
+  // The halves of a small head of attention. A call of memcpy would cost more than the copy.
+  constexpr std::integral_constant<int64_t, 1> kDense;
+  if (stride == 1 && count == 16) return each_row(kDense, std::integral_constant<int64_t, 16>());
+  each_row(stride, count);
 }
 
 /// This thread's memory, which it keeps from launch to launch. There is one user at a time.

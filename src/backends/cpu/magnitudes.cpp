@@ -13,8 +13,7 @@ namespace {
 #include "backends/cpu/simd-inl.h"
 
 template <class Word>
-HWY_FLATTEN void all_within(const Step& step, const Register* registers, size_t packs,
-                            Register ahead) {
+HWY_FLATTEN void all_within(const Step& step, const Register* registers, Packs packs, Ahead ahead) {
   const auto operand = [&](int k) {
     return reinterpret_cast<const Word*>(registers[step.in[k]].data);
   };
@@ -23,7 +22,7 @@ HWY_FLATTEN void all_within(const Step& step, const Register* registers, size_t 
   const Simd<Word> high = 2 * *operand(2);
   Simd<Word> least = low;
   Simd<Word> most = high;
-  const Word* const end = operand(0) + packs * kPack;
+  const Word* const end = operand(0) + packs.in_row * kPack;
   for (const Word* next = operand(0); next != end; next += kPack) {
     prefetch(ahead);
     HWY_UNROLL(8)

@@ -131,12 +131,11 @@ bool bound_instead(const uint8_t* table, const uint8_t* codes, uint8_t* out, siz
 }
 
 template <class Entry>
-HWY_FLATTEN void lookup(const Step& step, const Register* registers, size_t packs,
-                        Register /*ahead*/) {
+HWY_FLATTEN void lookup(const Step& step, const Register* registers, Packs packs, Ahead /*ahead*/) {
   const auto* table = reinterpret_cast<const Entry*>(registers[step.in[0]].data);
   const auto* codes = reinterpret_cast<const uint8_t*>(registers[step.in[1]].data);
   auto* out = reinterpret_cast<Entry*>(registers[step.out].data);
-  const size_t count = packs * kPack;
+  const size_t count = packs.in_row * kPack;
   if constexpr (kHasSimd && sizeof(Entry) == 1) {
     if (bound_instead<int8_t>(table, codes, out, count)) return;
     if (bound_instead<uint8_t>(table, codes, out, count)) return;

@@ -152,7 +152,7 @@ void store_pack(const Vector (&vectors)[kCount], Stored* to) {
 }
 
 /// Into L2 only, which can wait for several times as many lines as L1.
-HWY_INLINE HWY_MAYBE_UNUSED void prefetch(Register& ahead) {
+HWY_INLINE HWY_MAYBE_UNUSED void prefetch(Ahead& ahead) {
   __builtin_prefetch(ahead.data, 0, 2);
   __builtin_prefetch(ahead.data + ahead.advance / 2, 0, 2);
   ahead.data += ahead.advance;
@@ -160,21 +160,24 @@ HWY_INLINE HWY_MAYBE_UNUSED void prefetch(Register& ahead) {
 
 /// Calls `pack(out, in...)` with pointers to each pack of a step's registers.
 template <class Out, class... In, class Pack, size_t... K>
-HWY_INLINE void for_packs(const Step& step, const Register* registers, size_t packs, Register ahead,
+HWY_INLINE void for_packs(const Step& step, const Register* registers, Packs packs, Ahead ahead,
                           Pack pack, std::index_sequence<K...> /*operands*/) {
   std::array<Register, sizeof...(In)> in{registers[step.in[K]]...};
-  auto* out = reinterpret_cast<Out*>(registers[step.out].data);
-  for (; packs > 0; --packs, out += kPack) {
-    prefetch(ahead);
-    pack(out, reinterpret_cast<const In*>(in[K].data)...);
-    ((in[K].data += in[K].advance), ...);
+  Register out = registers[step.out];
+  for (; packs.rows > 0; --packs.rows) {
+    for (size_t left = packs.in_row; left > 0; --left, out.data += kPack * sizeof(Out)) {
+      prefetch(ahead);
+      pack(reinterpret_cast<Out*>(out.data), reinterpret_cast<const In*>(in[K].data)...);
+      ((in[K].data += in[K].advance), ...);
+    }
+    out.data += out.gap;
+    ((in[K].data += in[K].gap), ...);
   }
 }
 
 /// The step that applies `Lanes::apply` to vectors.
 template <class Lanes, class Out, class... In>
-HWY_FLATTEN void simd_step(const Step& step, const Register* registers, size_t packs,
-                           Register ahead) {
+HWY_FLATTEN void simd_step(const Step& step, const Register* registers, Packs packs, Ahead ahead) {
   const auto pack = [](Out* out, const In*... in) HWY_ATTR HWY_FLATTEN {
     // Storing last leaves the compiler free to interleave the vectors' long chains of latency.
     constexpr size_t kLanes = Simd<Held<Out>>::kLanes;
@@ -190,8 +193,7 @@ HWY_FLATTEN void simd_step(const Step& step, const Register* registers, size_t p
 
 /// The same on single values, for mixed widths and the portable target. The compiler vectorizes it.
 template <class Lanes, class Out, class... In>
-HWY_FLATTEN void plain_step(const Step& step, const Register* registers, size_t packs,
-                            Register ahead) {
+HWY_FLATTEN void plain_step(const Step& step, const Register* registers, Packs packs, Ahead ahead) {
   const auto pack = [](Out* out, const In*... in) HWY_ATTR {
     std::array<Out, kPack> results;  // `out` may be one of the inputs
     for (size_t i = 0; i < kPack; ++i) results[i] = static_cast<Out>(Lanes::apply(in[i]...));

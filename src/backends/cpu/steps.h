@@ -18,14 +18,28 @@ struct Register {
   std::byte* data;
   /// Bytes from one pack to the next: zero for a value that is the same for every element.
   size_t advance;
+  /// Further bytes after each row. They let a step work in a tensor whose rows lie apart, or
+  /// repeat.
+  ptrdiff_t gap = 0;
+};
+
+/// What a step covers. Where no register has a gap, the whole tile is one row.
+struct Packs {
+  size_t in_row;
+  size_t rows = 1;
+};
+
+/// With each pack a step prefetches two lines from here, so that memory works while it computes.
+struct Ahead {
+  std::byte* data;
+  size_t advance;
 };
 
 constexpr int bytes_of(DType type) { return type == DType::Bool ? 4 : size_of(type); }
 
 struct Step;
-/// With each pack a step prefetches two lines of `ahead`, so that memory works while it computes.
-using StepFunction = void (*)(const Step& step, const Register* registers, size_t packs,
-                              Register ahead);
+using StepFunction = void (*)(const Step& step, const Register* registers, Packs packs,
+                              Ahead ahead);
 
 struct Step {
   StepFunction run;
@@ -34,7 +48,8 @@ struct Step {
 };
 
 /// Gives each of `rows` dense rows of `count` terms one value, by a balanced tree over neighbours.
-/// `work` has room for the terms. It may be the terms themselves, and then so may `values`.
+/// `work` has room for the terms. It may be the terms themselves, and then so may `values`. Up to a
+/// pack past the terms is read, and ignored.
 using Fold = void (*)(const void* terms, void* values, void* work, size_t rows, size_t count);
 /// Combines each of `rows` dense rows of `count` terms, in order, into one such row of `sums`.
 using Accumulate = void (*)(const void* terms, void* sums, size_t rows, size_t count);
@@ -70,7 +85,7 @@ StepFunction primitive_step(Target target, Op op, DType from, DType to);
 /// The larger ones come first.
 std::vector<Fusion> fusions(Target target);
 /// Of (x, low, high) it makes one predicate for the whole tile: whether each x is zero, or has a
-/// magnitude above `low` and at most `high`.
+/// magnitude above `low` and at most `high`. As a lookup does, it takes only one row.
 StepFunction magnitude_test(Target target, DType type);
 /// Copies elements, zero-extending or truncating each to another size.
 StepFunction resize_step(Target target, int from_bytes, int to_bytes);

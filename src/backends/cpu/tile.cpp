@@ -14,6 +14,7 @@ TileOperand::TileOperand(const Program& program, const uint64_t* item, int opera
   const auto* const words = reinterpret_cast<const int64_t*>(item);
   const int64_t* const strides = words + program.stride_word(operand, 0);
   const int square_dimension = program.walk.units.square_dimension;
+  width_ = extents.width;
   height_ = square_dimension == 1 ? extents.height : 0;
   values_ = tile.values(extents.width);
   stride_ = strides[0];
@@ -29,15 +30,6 @@ TileOperand::TileOperand(const Program& program, const uint64_t* item, int opera
     offset_ += (coordinate >> (d == square_dimension ? extents.height : 0)) * strides[d];
     if (d == 1) y_ = coordinate;
   }
-}
-
-std::byte* TileOperand::direct() const {
-  if (is_nibble_) return nullptr;
-  const bool is_dense =
-      (stride_ == 1 || values_ == 1) && (rows_ == 1 || (row_stride_ == values_ && height_ == 0));
-  // Steps take whole packs of aligned elements.
-  if (!is_dense || rows_ * values_ % kPack != 0 || (address_ & (bytes_ - 1)) != 0) return nullptr;
-  return pointer(address_ + offset_ * bytes_);
 }
 
 // In the buffer each has a byte. A tile of a stored tensor starts at an even column, and ends at
@@ -66,10 +58,8 @@ void TileOperand::transfer(std::byte* buffer, int64_t first_row) const {
   with_size(bytes_, [&]<class T>(T) {
     auto* const values = reinterpret_cast<T*>(buffer);
     const auto at = [&](int64_t row) { return pointer(address_ + row_offset(row) * sizeof(T)); };
-    if (height_ == 0 && values_ == 1) return copy_run<kToTensor>(values, at(0), row_stride_, rows_);
-    if (height_ == 0 && row_stride_ == values_ * stride_) {
-      return copy_run<kToTensor>(values, at(0), stride_, rows_ * values_);
-    }
+    if (height_ == 0)
+      return copy_rows<kToTensor>(values, at(0), stride_, values_, row_stride_, rows_);
     for (int64_t row = first_row; row < rows_; ++row) {
       copy_run<kToTensor>(values + row * values_, at(row), stride_, values_);
     }

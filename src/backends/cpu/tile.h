@@ -24,8 +24,26 @@ class TileOperand {
  public:
   TileOperand(const Program& program, const uint64_t* item, int operand, const Tile& tile);
 
-  /// The tensor itself, if steps can use it as their buffer; or null.
-  std::byte* direct() const;
+  /// Over a part of this tile. It is much cheaper than making one anew.
+  TileOperand part(const Tile& whole, const Tile& tile) const {
+    TileOperand moved = *this;
+    moved.offset_ =
+        row_offset(tile.y - whole.y) + ((tile.x >> width_) - (whole.x >> width_)) * stride_;
+    moved.y_ += tile.y - whole.y;
+    moved.rows_ = tile.rows;
+    moved.values_ = tile.values(width_);
+    return moved;
+  }
+
+  /// The tensor itself, if steps can use it as their buffer; or no data.
+  Register direct() const {
+    const int64_t gap = rows_ == 1 ? 0 : row_stride_ - values_;
+    const bool has_rows = (stride_ == 1 || values_ == 1) && (rows_ == 1 || height_ == 0);
+    // Steps take whole packs of aligned elements.
+    const bool has_packs = (gap == 0 ? rows_ * values_ : values_) % kPack == 0;
+    if (is_nibble_ || !has_rows || !has_packs || (address_ & (bytes_ - 1)) != 0) return {};
+    return {pointer(address_ + offset_ * bytes_), kPack * bytes_, gap * bytes_};
+  }
   void load(std::byte* buffer) const;
   /// Of a square's rows, only the last stores its value.
   void store(std::byte* buffer) const;
@@ -47,7 +65,8 @@ class TileOperand {
   uint64_t address_;
   int bytes_;
   bool is_nibble_;
-  /// The log2 of the tile's rows that share an element.
+  /// The log2 of the tile's columns, and of its rows, that share an element.
+  int width_;
   int height_;
   int64_t rows_;
   int64_t values_;
