@@ -22,7 +22,7 @@ APT_TEST += mesa-vulkan-drivers vulkan-validationlayers
 # DLPack's header.
 PIP_BUILD := apache-tvm-ffi>=0.1.16 nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.10
 PIP_MODEL := transformers>=4.56
-PIP_TEST := pytest mypy==2.5.0 cloudpickle expecttest gfloat gguf torchao onnx $(PIP_MODEL) accelerate lightning peft trl
+PIP_TEST := pytest pytest-xdist mypy==2.5.0 cloudpickle expecttest gfloat gguf torchao onnx $(PIP_MODEL) accelerate lightning peft trl
 PIP_LINT := clang-format==14.0.6 clang-tidy==23.1.7 mypy==2.5.0 ruff==0.17.8
 
 BIN := $(abspath $(VENV))/bin
@@ -78,6 +78,10 @@ pip_install = $(BIN)/python -m pip install --disable-pip-version-check $(foreach
 configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DLANEWISE_PYTHON=ON \
   -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 
+# A file stays in one process, so its huge tensors never exist twice. OpenMP's idle threads would
+# otherwise spin on the other processes' cores.
+pytest = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses=8 --dist=loadfile
+
 SHELL := bash
 .SHELLFLAGS := -e -o pipefail -c
 .NOTPARALLEL:
@@ -111,9 +115,9 @@ test: test-environment $(BIN)/lanewise $(NVRTCS) $(ROCM)
 	cmake --build $(BUILD) -j $(JOBS)
 	$(BIN)/lanewise devices
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
-	LANEWISE_TEST_DEVICES=$(LANEWISE_TEST_DEVICES) $(BIN)/python -m pytest -q --capture=sys
+	LANEWISE_TEST_DEVICES=$(LANEWISE_TEST_DEVICES) $(pytest) --capture=sys
 	$(if $(METAL_CPP),LD_LIBRARY_PATH=$(LANEWISE_BUILD)/tests/metal LANEWISE_TEST_DEVICES=metal:0 \
-	  $(BIN)/python -m pytest -q -k metal)
+	  $(pytest) -k metal)
 	$(if $(findstring sycl:0,$(LANEWISE_TEST_DEVICES)),\
 	  $(BIN)/lanewise verify --quick --device sycl:0)
 
