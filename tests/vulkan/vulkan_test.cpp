@@ -66,7 +66,8 @@ class Vulkan : public testing::Test {
 
   /// After `call` has been compiled for one shape, it gives the CPU's bits for the others, and
   /// compiles nothing. Its arguments are a matrix, and a vector as long as a row.
-  using Call = std::function<lw::Tensor(lw::Tensor x, lw::Tensor row, const lw::Options&)>;
+  using Call =
+      std::function<lw::Tensor(const lw::Tensor& x, const lw::Tensor& row, const lw::Options&)>;
   void expect_served(const Call& call, const lw::Shape& ahead,
                      std::initializer_list<lw::Shape> later) {
     const auto on = [&](lw::Device where, const lw::Shape& shape, lw::Stream stream = {}) {
@@ -247,27 +248,28 @@ TEST_F(Vulkan, KernelsAreCompiledAheadOfUse) {
 TEST_F(Vulkan, ABroadcastCompiledAheadServesOtherSizes) {
   const lw::Kernel scale = lw::kernel("scale", {"x", "w"}, [](auto x, auto w) { return x * w; });
   expect_served(
-      [&](auto x, auto row, auto options) {
+      [&](auto& x, auto& row, auto& options) {
         return scale({x, row}, options);
       },
       {1, 64}, {{2, 64}, {4, 64}, {9, 1}, {3, 2}, {300, 37}});
 }
 
 TEST_F(Vulkan, RowsCompiledAheadServeOtherSizes) {
-  expect_served([](auto x, auto row, auto options) { return rms_norm(x, row, 1e-6, {}, options); },
-                {16, 64}, {{1, 64}, {2, 64}, {4, 64}, {3, 2}, {2, 9001}});
-  expect_served([](auto x, auto, auto options) { return softmax(x, options); }, {4, 512},
+  expect_served(
+      [](auto& x, auto& row, auto& options) { return rms_norm(x, row, 1e-6, {}, options); },
+      {16, 64}, {{1, 64}, {2, 64}, {4, 64}, {3, 2}, {2, 9001}});
+  expect_served([](auto& x, auto&, auto& options) { return softmax(x, options); }, {4, 512},
                 {{4, 1}, {4, 2}, {4, 3}, {4, 4}, {1, 513}, {2, 4097}});
 }
 
 TEST_F(Vulkan, BlocksAndColumnsCompiledAheadServeOtherSizes) {
   const lw::Kernel blocks =
       lw::kernel("blocks", {"x"}, [](auto x) { return x / sum(abs(x), lw::Group::block(32)); });
-  expect_served([&](auto x, auto, auto options) { return blocks({x}, options); }, {8, 64},
+  expect_served([&](auto& x, auto&, auto& options) { return blocks({x}, options); }, {8, 64},
                 {{1, 1}, {2, 4}, {4, 33}, {3, 5000}});
   const lw::Kernel columns =
       lw::kernel("columns", {"x"}, [](auto x) { return sum(x, lw::Group::axes({0})); });
-  expect_served([&](auto x, auto, auto options) { return columns({x}, options); }, {8, 64},
+  expect_served([&](auto& x, auto&, auto& options) { return columns({x}, options); }, {8, 64},
                 {{1, 1}, {2, 4}, {4, 33}, {300, 5}});
 }
 
@@ -324,7 +326,7 @@ TEST_F(Vulkan, DeadKernelsAreFreedOnceNothingCanRunThem) {
   lw::synchronize(device());
   EXPECT_EQ(spy.pipelines - spy.destroyed_pipelines, kSpare + 2);  // the recorded and the last
   application.run(commands);
-  EXPECT_EQ(read(x), Floats{1000 + 22 * 23 / 2});
+  EXPECT_EQ(read(x), Floats{1253});  // 1000, and 1 to 22
 
   const int compiled = spy.pipelines;
   run_new_kernels(x, 10, 1);
