@@ -45,7 +45,7 @@ from lanewise._kernel import Kernel, kernel
 from lanewise._operation import amax, amin, mean, norm, sum
 from lanewise._tensor import asarray
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The registry's functions. The build writes __init__.pyi, which shows them to type checkers.
 globals().update(_operation.FUNCTIONS)
