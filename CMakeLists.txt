@@ -5,6 +5,14 @@ project(lanewise VERSION ${version} LANGUAGES CXX)
 
 option(LANEWISE_PYTHON "Build the Python module" OFF)
 option(LANEWISE_TESTS "Build the C++ tests and examples" OFF)
+option(LANEWISE_TOOLS "Build the verifier and the benchmarks into the library" ON)
+if(NOT LANEWISE_TOOLS AND (LANEWISE_PYTHON OR LANEWISE_TESTS))
+  message(FATAL_ERROR "LANEWISE_PYTHON and LANEWISE_TESTS need LANEWISE_TOOLS")
+endif()
+# Not an option, which would also change the default of a project that includes this one.
+if(NOT DEFINED BUILD_SHARED_LIBS)
+  set(BUILD_SHARED_LIBS ON)
+endif()
 
 # Also within a project that names no type, where this holds for our folders alone.
 if(NOT CMAKE_BUILD_TYPE)
@@ -19,21 +27,31 @@ add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-semanti
 
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
-find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h REQUIRED)
+include(cmake/highway.cmake)
+include(cmake/internal.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS
   src/core/*.cpp src/ir/*.cpp src/trace/*.cpp src/autodiff/*.cpp src/schedule/*.cpp src/plan/*.cpp
   src/codegen/*.cpp src/ops/*.cpp src/formats/*.cpp src/optim/*.cpp src/tools/*/*.cpp
   src/backends/*.cpp src/backends/cpu/*.cpp src/backends/cuda/*.cpp
   src/backends/cuda_hip/*.cpp src/backends/hip/*.cpp)
-add_library(lanewise SHARED ${sources})
+file(GLOB headers CONFIGURE_DEPENDS include/lanewise/*.h)
+if(NOT LANEWISE_TOOLS)
+  list(FILTER sources EXCLUDE REGEX "/src/tools/[^/]+/[^/]+$")
+  list(FILTER headers EXCLUDE REGEX "/(verify|catalogue)\\.h$")
+endif()
+add_library(lanewise ${sources})
+# A minor version keeps programs compiling, but may change the layout of a struct.
+set_target_properties(lanewise PROPERTIES POSITION_INDEPENDENT_CODE ON VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 add_library(lanewise::lanewise ALIAS lanewise)
 target_compile_features(lanewise PUBLIC cxx_std_20)
 target_include_directories(lanewise
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src ${HIGHWAY_INCLUDE_DIR})
-target_link_libraries(lanewise PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# Flags and not Threads::Threads, which the user of a static library would have to find again.
+target_link_libraries(lanewise PRIVATE ${CMAKE_THREAD_LIBS_INIT} ${CMAKE_DL_LIBS})
 # The interpreter's plain loops are left to the vectorizer.
 file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/folds.cpp
   src/backends/cpu/*interpreter.cpp src/backends/cpu/machine.cpp src/backends/cpu/tile.cpp
@@ -46,9 +64,16 @@ set_source_files_properties(src/backends/cpu/functions.cpp PROPERTIES
 if(NOT APPLE)
   target_link_options(lanewise PRIVATE LINKER:-Bsymbolic-functions)
 endif()
+if(BUILD_SHARED_LIBS AND NOT APPLE)
+  include(cmake/exports.cmake)
+endif()
 
 add_subdirectory(src/backends/metal)
 add_subdirectory(src/backends/vulkan)
+
+if(LANEWISE_PYTHON OR LANEWISE_TESTS)
+  link_internal(lanewise_internal $<TARGET_OBJECTS:lanewise>)
+endif()
 
 if(LANEWISE_PYTHON)
   add_subdirectory(python)
@@ -60,7 +85,6 @@ if(LANEWISE_TESTS)
   enable_testing()
   # No test uses the user's cache of kernels.
   file(CONFIGURE OUTPUT CTestCustom.cmake CONTENT "set(ENV{LANEWISE_CACHE} off)\n")
-  include(tests/variant.cmake)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)
   add_subdirectory(tests/install)
@@ -75,11 +99,5 @@ if(LANEWISE_TESTS)
 endif()
 
 if(NOT SKBUILD)
-  include(CMakePackageConfigHelpers)
-  set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/lanewise)
-  write_basic_package_version_file(lanewise-config-version.cmake COMPATIBILITY SameMajorVersion)
-  install(TARGETS lanewise EXPORT lanewise)
-  install(DIRECTORY include/ TYPE INCLUDE)
-  install(EXPORT lanewise NAMESPACE lanewise:: FILE lanewise-config.cmake DESTINATION ${package_dir})
-  install(FILES ${PROJECT_BINARY_DIR}/lanewise-config-version.cmake DESTINATION ${package_dir})
+  include(cmake/install.cmake)
 endif()

@@ -14,7 +14,7 @@ JOBS ?= $(shell nproc)
 TEST_DEVICES := cpu vulkan:0
 
 APT_BUILD := g++ cmake ninja-build libhwy-dev python3-dev python3-venv
-APT_TEST := libgtest-dev
+APT_TEST := libgtest-dev pkg-config
 APT_BUILD += libvulkan-dev glslang-dev spirv-tools
 APT_TEST += mesa-vulkan-drivers vulkan-validationlayers
 

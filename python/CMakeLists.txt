@@ -8,9 +8,8 @@ find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${Python_SITEARCH} PATH_SUFFI
 
 file(GLOB bindings CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
-target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
-target_link_libraries(_core PRIVATE lanewise)
+target_link_libraries(_core PRIVATE lanewise_internal)
 
 # The build runs the module to write its stub, as nanobind's own stub generator does.
 function(write_stub path)
@@ -21,9 +20,9 @@ function(write_stub path)
 endfunction()
 
 if(SKBUILD)
-  set_target_properties(_core lanewise PROPERTIES
+  set_target_properties(_core lanewise_internal PROPERTIES
     INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
-  install(TARGETS _core lanewise LIBRARY DESTINATION lanewise)
+  install(TARGETS _core lanewise_internal LIBRARY DESTINATION lanewise)
   if(NOT CMAKE_CROSSCOMPILING)
     write_stub(${CMAKE_CURRENT_BINARY_DIR}/__init__.pyi)
     install(FILES ${CMAKE_CURRENT_BINARY_DIR}/__init__.pyi DESTINATION lanewise)

@@ -24,12 +24,19 @@ SHORT_CPP := --gtest_brief=1 --gtest_filter='-*FourGibibytes*:*AWrongDigest*'
 SHORT_PYTHON := --ignore tests/python/test_huge.py -k 'not (32_bit or full_sweep or leak or native)'
 APT_SANITIZERS := clang libclang-rt-dev
 
-wheel: environment
-	$(call pip_install,build)
-	$(BIN)/python -m build
+# The SYCL module stays out: it fits one version of a runtime, which auditwheel would copy in.
+wheel: $(BIN)/pip
+	$(call apt_install,$(APT_BUILD))
+	$(call pip_install,build auditwheel>=6.4 patchelf)
+	rm -rf $(BUILD)/wheel
+	$(BIN)/python -m build --outdir $(BUILD)/wheel -C cmake.define.LANEWISE_SYCL=OFF
+	PATH=$(BIN):$$PATH auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
+	cp $(BUILD)/wheel/*.tar.gz dist
 
 test-install: wheel
+	$(call apt_install,$(APT_TEST))
 	PYTHON=$(PYTHON) bash tests/install/every_way.sh
+	bash tests/install/static.sh $(BUILD)/static
 
 test-oldest: module
 	PYTHON=$(BIN)/python bash tests/install/oldest.sh

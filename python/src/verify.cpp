@@ -42,7 +42,7 @@ std::pair<std::vector<Report>, bool> run_cases(std::string pattern, nb::handle d
   std::vector<Report> reports;
   try {
     const OthersMayRun others_may_run;
-    verify::run_cases(selection, options, reports);
+    verify::run_cases_into(selection, options, reports);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_KeyboardInterrupt)) throw;
     return {std::move(reports), true};

@@ -1,27 +1,14 @@
 #include "core/library.h"
 
 #include <dlfcn.h>
-#include <glob.h>
 #ifdef __linux__
 #include <link.h>
 #endif
 
-#include <utility>
-
-#include "core/lock.h"
 #include "core/text.h"
-#include "lanewise/device.h"
 #include "lanewise/error.h"
 
 namespace lanewise {
-namespace {
-
-std::vector<std::string>& roots() {
-  static std::vector<std::string> folders;
-  return folders;
-}
-
-}  // namespace
 
 Library::Library(const std::vector<std::string>& candidates, std::string_view advice)
     : advice_(advice) {
@@ -69,24 +56,6 @@ std::vector<std::string> loaded_libraries(std::string_view name) {
     return !path.substr(path.rfind('/') + 1).starts_with(name);
   });
   return paths;
-}
-
-void add_package_folder(std::string folder) {
-  const std::scoped_lock lock(setup_mutex());
-  roots().push_back(std::move(folder));
-}
-
-std::vector<std::string> find_libraries(const std::string& pattern) {
-  const std::scoped_lock lock(setup_mutex());
-  std::vector<std::string> found;
-  for (const std::string& root : pattern.starts_with('/') ? std::vector<std::string>(1) : roots()) {
-    glob_t matches{};
-    if (glob(text(root, root.empty() ? "" : "/", pattern).c_str(), 0, nullptr, &matches) == 0) {
-      for (size_t i = matches.gl_pathc; i > 0; --i) found.emplace_back(matches.gl_pathv[i - 1]);
-    }
-    globfree(&matches);
-  }
-  return found;
 }
 
 }  // namespace lanewise

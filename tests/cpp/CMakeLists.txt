@@ -3,9 +3,8 @@ find_package(CUDAToolkit QUIET)
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 add_executable(lanewise_tests ${tests})
-target_include_directories(lanewise_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(lanewise_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-target_link_libraries(lanewise_tests PRIVATE lanewise GTest::gtest_main Threads::Threads)
+target_link_libraries(lanewise_tests PRIVATE lanewise_internal GTest::gtest_main Threads::Threads)
 set_target_properties(lanewise_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 add_test(NAME lanewise_tests COMMAND lanewise_tests)
 

@@ -1,6 +1,5 @@
 add_executable(hip_compile compile.cpp)
-target_include_directories(hip_compile PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(hip_compile PRIVATE lanewise)
+target_link_libraries(hip_compile PRIVATE lanewise_internal)
 
 # HIP's NVIDIA platform, for a machine with an NVIDIA GPU: docs/hip.md.
 option(LANEWISE_HIP_ON_NVIDIA "Build the tests' HIP runtime for NVIDIA GPUs" OFF)

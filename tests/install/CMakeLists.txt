@@ -7,6 +7,11 @@ if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_CXX_FLAGS MATCHES "sanitize")
     --build-generator ${CMAKE_GENERATOR}
     --build-options -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
     --test-command consumer)
+  add_test(NAME pkg_config COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/pkg_config.sh ${prefix})
   set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
-  set_tests_properties(find_package PROPERTIES FIXTURES_REQUIRED installed)
+  set_tests_properties(find_package pkg_config PROPERTIES FIXTURES_REQUIRED installed)
+  set_tests_properties(pkg_config PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endif()
+
+add_test(NAME fetch_highway
+  COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/fetch_highway.sh ${HIGHWAY_INCLUDE_DIR})

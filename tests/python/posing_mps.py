@@ -20,7 +20,7 @@ _REAL = dl.content(torch.Tensor.__dlpack_c_exchange_api__, dl.Exchange)
 
 
 def send(receiver, selector, *words):
-    library = ctypes.CDLL(loaded("liblanewise.so"))
+    library = ctypes.CDLL(loaded("liblanewise_internal.so"))
     function = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p, *[c_size_t] * len(words))
     return function(("objc_msgSend", library))(receiver, selector.encode(), *words)
 
@@ -32,7 +32,7 @@ class Gpu(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        all_devices = ctypes.CDLL(loaded("liblanewise.so")).MTLCopyAllDevices
+        all_devices = ctypes.CDLL(loaded("liblanewise_internal.so")).MTLCopyAllDevices
         all_devices.restype = c_void_p
         self.device = send(all_devices(), "objectAtIndex:", 0)
         #: By the address of its host memory: a storage, and its buffer.

@@ -106,7 +106,9 @@ print(lw._core.describe_devices(), *lw.devices())
 @pytest.fixture(scope="module")
 def stub_driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
-    names = set(re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", Path(loaded("liblanewise.so")).read_bytes()))
+    names = set(
+        re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", Path(loaded("liblanewise_internal.so")).read_bytes())
+    )
     others = [name for name in map(bytes.decode, names) if f" {name}(" not in DRIVER]
     source = DRIVER + "".join(f"int {name}(void) {{ return 0; }}\n" for name in others)
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"]

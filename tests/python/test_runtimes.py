@@ -53,7 +53,9 @@ def test_the_other_devices_remain(backend, fault, tmp_path, monkeypatch):
 
 
 def test_a_cuda_driver_that_does_not_start(tmp_path, monkeypatch):
-    names = set(re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", Path(loaded("liblanewise.so")).read_bytes()))
+    names = set(
+        re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", Path(loaded("liblanewise_internal.so")).read_bytes())
+    )
     source = b"".join(b"int %b(void) { return 999; }\n" % name for name in names)
     command = ["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(command, input=source, check=True)

@@ -45,7 +45,7 @@ def test_the_cpu_loads_nothing_of_sycl():
 
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_without_its_module_the_rest_works(tmp_path, is_broken):
-    library = shutil.copy(loaded("liblanewise.so"), tmp_path)
+    library = shutil.copy(loaded("liblanewise_internal.so"), tmp_path)
     if is_broken:
         (tmp_path / "liblanewise_sycl.so").write_text("no library")
     assert re.search(

@@ -22,5 +22,5 @@ endforeach()
 
 # For `make test-compilers`.
 add_executable(vulkan_compile EXCLUDE_FROM_ALL compile.cpp)
-target_include_directories(vulkan_compile PRIVATE ${PROJECT_SOURCE_DIR}/src ${Vulkan_INCLUDE_DIRS})
-target_link_libraries(vulkan_compile PRIVATE lanewise)
+target_include_directories(vulkan_compile PRIVATE ${Vulkan_INCLUDE_DIRS})
+target_link_libraries(vulkan_compile PRIVATE lanewise_internal)

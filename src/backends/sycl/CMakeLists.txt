@@ -26,13 +26,17 @@ target_link_libraries(sycl_runtime INTERFACE ${LANEWISE_SYCL_ROOT}/lib/libsycl.s
 target_compile_definitions(sycl_runtime INTERFACE
   CL_TARGET_OPENCL_VERSION=300 SYCL_DISABLE_FSYCL_SYCLHPP_WARNING)
 
-add_library(lanewise_sycl MODULE module.cpp)
-target_include_directories(lanewise_sycl PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(lanewise_sycl PRIVATE lanewise sycl_runtime)
+# It serves every form of the library, so it links none, and takes two objects that keep no state.
+add_library(lanewise_sycl MODULE module.cpp
+  "$<FILTER:$<TARGET_OBJECTS:lanewise>,INCLUDE,/src/(backends/disk_cache|core/library).cpp>")
+add_dependencies(lanewise_sycl lanewise)
+target_include_directories(lanewise_sycl PRIVATE
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(lanewise_sycl PRIVATE sycl_runtime ${CMAKE_DL_LIBS})
 # It lies beside the library, which looks for it there.
 set_target_properties(lanewise_sycl PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} BUILD_RPATH_USE_ORIGIN ON
-  INSTALL_RPATH "$ORIGIN;${LANEWISE_SYCL_ROOT}/lib")
+  INSTALL_RPATH ${LANEWISE_SYCL_ROOT}/lib)
 if(TARGET _core)
   add_dependencies(_core lanewise_sycl)
 endif()

@@ -74,7 +74,8 @@ std::vector<std::string> case_names(const Selection& selection) {
 
 Options quick() { return {.fraction = 0x1p-16, .samples = 1 << 30}; }
 
-void run_cases(const Selection& selection, const Options& options, std::vector<Report>& reports) {
+void run_cases_into(const Selection& selection, const Options& options,
+                    std::vector<Report>& reports) {
   if (!(options.fraction > 0 && options.fraction <= 1)) {
     throw ValueError(
         text("verify: fraction is ", options.fraction, ", but must be above 0 and at most 1"));
@@ -84,7 +85,7 @@ void run_cases(const Selection& selection, const Options& options, std::vector<R
 
 std::vector<Report> run_cases(const Selection& selection, const Options& options) {
   std::vector<Report> reports;
-  run_cases(selection, options, reports);
+  run_cases_into(selection, options, reports);
   return reports;
 }
 

@@ -20,7 +20,8 @@ struct Job {
 void run_jobs(std::span<const Job> jobs, const Options& options, std::vector<Report>& reports);
 
 /// The public `run_cases`, with its reports given in that way.
-void run_cases(const Selection& selection, const Options& options, std::vector<Report>& reports);
+void run_cases_into(const Selection& selection, const Options& options,
+                    std::vector<Report>& reports);
 
 /// Collects the jobs of a selection.
 struct Catalogue {
