@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "autograd.h"
+#include "blocks.h"
 #include "callable.h"
 #include "formula.h"
 #include "launch.h"
@@ -76,9 +77,9 @@ class PythonFunction : public Callable {
     if (operation.is_differentiable) {
       if (std::optional<nb::object> result = turn_to_pytorch(self, call)) return *result;
     }
-    if (operation.results == ops::kSomeResults)
-      return lanewise::launch(call.kernel, call.arguments, call.out, Py_None);
-    return launch(variant, call);
+    if (operation.results != ops::kSomeResults) return launch(variant, call);
+    refuse_codes(variant, call);
+    return lanewise::launch(call.kernel, call.arguments, call.out, Py_None);
   }
 
   Formula formula(const nb::dict& choices) const {
@@ -167,6 +168,17 @@ class PythonFunction : public Callable {
     if (parameter.kind == Kind::Tensor) return caller.tensors(object);
     const Argument argument = caller.argument(object, operation.name, parameter.name);
     return parameter.kind == Kind::Seed ? ops::as_seed(argument) : argument;
+  }
+
+  /// A kernel's launch would take them, but without the layer's checks of shapes.
+  void refuse_codes(const ops::Variant& variant, const KernelCall& call) const {
+    const auto check = [&](nb::handle object, std::string_view label) {
+      if (has_codes(object) || has_blocks(object))
+        fail(label, " is quantized; dequantize it, or call ", name(), " inside a kernel");
+    };
+    for (size_t k = 0; const size_t place : variant.places())
+      check(call.arguments[k++], operation.parameters[place].name);
+    check(call.out, "out");
   }
 
   /// A place for each result, or none.

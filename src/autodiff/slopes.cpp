@@ -140,7 +140,8 @@ Shares through(Id id, Value g) {
     case Op::Call:
       return through_call(static_cast<Function>(node.imm), g, value_of(id), in,
                           static_cast<Tie>(node.imm >> kTieShift));
-    default: return {g};
+    case Op::Convert: return {g};
+    default: fail<TypeError>("uses an operation that has no derivative");
   }
 }
 

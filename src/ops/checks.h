@@ -15,8 +15,4 @@ inline void expect_trainable(Value x) {
   }
 }
 
-inline void require_not_negative(Value x) {
-  require((x >= 0) & isfinite(x), x, "must be finite and not negative");
-}
-
 }  // namespace lanewise

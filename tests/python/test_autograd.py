@@ -222,6 +222,12 @@ def test_norm(torch_device, order, per_tensor):
     assert_same_gradients(ours, theirs, *x, *more)
 
 
+def test_a_high_norm_has_no_gradient_at_a_zero(torch_device):
+    x = torch.tensor([0, 1e-3], device=torch_device, requires_grad=True)
+    lw.norm(x, 16).backward()
+    assert x.grad.tolist() == pytest.approx([0, 1], abs=1e-5)
+
+
 def test_under_autocast(torch_device):
     def model(gelu):
         def run(x, weight, bias):

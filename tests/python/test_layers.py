@@ -383,3 +383,14 @@ def test_the_modules_are_pytorchs(torch_device, name, arguments, dtype, autocast
 def test_a_modules_result_can_be_viewed_as_pytorchs_can(torch_device, name):
     x = leaf((4, 6, 5), torch_device, torch.float32).transpose(1, 2)
     assert_close(*(getattr(m, name)(6).to(torch_device)(x).view(-1, 6) for m in (lt, torch.nn)))
+
+
+@pytest.mark.parametrize(
+    "coded", [lambda x: lw.quantize(x, 0.1, 0, "int8"), lambda x: lw.quantize_blocks(x, "mxfp8")]
+)
+def test_quantized_tensors_do_not_get_past_the_checks_of_shapes(coded):
+    x = torch.ones(4, 32)
+    with pytest.raises(TypeError, match="cross_entropy: logits is quantized"):
+        lw.cross_entropy(coded(x), torch.tensor([3]))
+    with pytest.raises(TypeError, match="rms_norm: weight is quantized"):
+        lw.rms_norm(x[:1], coded(x))

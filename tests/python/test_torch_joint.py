@@ -232,3 +232,22 @@ def test_a_hundred_steps_give_the_bits_of_one_cpu_thread(torch_device, cpu_setti
         return snapshot(joint), joint.grad_norm
 
     assert_identical(run(torch_device, 3), run("cpu", 1))
+
+
+def test_a_hooks_error_is_raised_and_nothing_steps_twice(torch_device):
+    params = [torch.zeros(4, device=torch_device) for _ in range(2)]
+    first, second = (lt.SGD([param], lr=1) for param in params)
+    joint = lt.Joint([first, second])
+    for param in params:
+        param.grad = torch.ones_like(param)
+    joint.step()
+    errors = [ValueError("once")]
+
+    def hook(*_):
+        if errors:
+            raise errors.pop()
+
+    first.register_step_post_hook(hook)
+    with pytest.raises(ValueError, match="once"):
+        joint.step()
+    assert [param[0].item() for param in params] == [-2, -1]

@@ -30,7 +30,7 @@ def _of_squares(x: lw.Value, *, norm: lw.Value, grad: lw.Value) -> Any:
 
 @lw.kernel
 def _of_powers(x: lw.Value, *, norm: lw.Value, grad: lw.Value, order: lw.Value) -> Any:
-    share = lw.where(x == 0, 1, abs(x)) / lw.where(norm == 0, 1, norm)
+    share = lw.where(x == 0, 1, abs(x) / lw.where(norm == 0, 1, norm))
     return lw.sign(x) * lw.where(order == 1, 1, lw.exp((order - 1) * lw.log(share))) * grad
 
 

@@ -16,6 +16,10 @@ from lanewise.torch._sharding import placed_like
 Checkpoint = dict[str, Any]
 
 
+class _Raised(Exception):
+    """Carries one optimizer's error through another's step, which would retry on a ValueError."""
+
+
 class _States(MutableMapping[torch.Tensor, Any]):
     """The state of several optimizers, as one's."""
 
@@ -199,7 +203,10 @@ class Joint(FusedOptimizer):
         optimizer, remaining = optimizers[-1], list(optimizers[:-1])
 
         def step_remaining() -> None:
-            self._step_each(remaining, scale, skip)
+            try:
+                self._step_each(remaining, scale, skip)
+            except Exception as error:
+                raise _Raised(error) from None
             remaining.clear()
 
         device = optimizer.step_skipped.device
@@ -208,7 +215,9 @@ class Joint(FusedOptimizer):
         optimizer._from_joint = {"is_checked": True, "before_update": step_remaining}
         try:
             optimizer.step()
+        except _Raised as carried:
+            raise carried.args[0] from carried.args[0].__cause__
         finally:
             for key in *lent, "_from_joint":
                 delattr(optimizer, key)
-        step_remaining()  # if it had no gradient, or PyTorch's code has run
+        self._step_each(remaining, scale, skip)  # if it had no gradient, or PyTorch's code has run
