@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -87,6 +88,8 @@ struct Definition {
   bool broadcasts = true;
   /// A kernel that makes no new list may name a tensor whose gaps leave their places out.
   int gaps_in = -1;
+  /// In place of `broadcasts`: see the function `by_size`.
+  bool by_size = false;
 };
 
 class Plan;
@@ -102,13 +105,15 @@ class Host {
 struct Options {
   /// Where the kernel's result goes; without it, to new tensors.
   Tensors out{};
-  /// A one-element tensor on the device. If it is not zero, nothing is written.
+  /// A one-element tensor on the device. If it is not zero, nothing is written. It may also be a
+  /// scalar of the kernel, such as a flag that the kernel raises, and counts as it was before.
   Tensors skip_if{};
   Stream stream{};
   Host* host = nullptr;
 };
 
-/// The new tensors of a call. With one result it converts to a Tensor or a list.
+/// A call's results: new tensors, or those of `out`, unless that is a foreign list. With one result
+/// it converts to a Tensor or a list.
 class Results {
  public:
   struct Item {
@@ -117,6 +122,11 @@ class Results {
   };
 
   explicit Results(std::vector<Item> results = {}) : results_(std::move(results)) {}
+  Results(const Results&) = default;
+  Results(Results&&) = default;
+  Results& operator=(const Results&) = default;
+  Results& operator=(Results&&) = default;
+  ~Results();
 
   size_t size() const { return results_.size(); }
   Results operator[](size_t index) const { return Results({results_.at(index)}); }
@@ -130,7 +140,11 @@ class Results {
   const Item& only() const;
 
  private:
+  friend struct Places;
+
   std::vector<Item> results_;
+  /// Whether a later call with `out` may reuse the lists' memory.
+  bool is_reused_ = false;
 };
 
 /// Copies are cheap, and share what has been traced and compiled. Any thread may call one.
@@ -154,17 +168,48 @@ class Kernel {
   std::shared_ptr<Cache> cache_;
 };
 
+/// The same kernel with the rule of apex's multi_tensor_apply in place of broadcasting: the tensors
+/// at one place of the lists, those of `out` too, must have as many elements. If their shapes
+/// differ they must be dense, and are matched in memory order. A new result is like the first
+/// tensor.
+Kernel by_size(const Kernel& kernel);
+
+namespace detail {
+
+template <size_t>
+using EachValue = Value;
+
+template <class Sequence>
+struct Bodies;
+
+/// Of bodies that take a value for each of these places.
+template <size_t... Place>
+struct Bodies<std::index_sequence<Place...>> {
+  /// Picks the form for values of an overloaded function, such as `sqrt`.
+  using Function = Value (*)(EachValue<Place>...);
+  template <class Body>
+  static constexpr bool kIncludes = std::is_invocable_v<const Body&, EachValue<Place>&...>;
+};
+
+template <size_t Arity>
+using BodiesOf = Bodies<std::make_index_sequence<Arity>>;
+
+}  // namespace detail
+
 /// Adapts a lambda of `Arity` values to Definition::body.
-template <size_t Arity, class Body>
+template <size_t Arity, class Body = typename detail::BodiesOf<Arity>::Function>
 auto spread(Body body) {
+  constexpr bool kFits = detail::BodiesOf<Arity>::template kIncludes<Body>;
+  static_assert(kFits, "a kernel's lambda must take one Value for each tensor and scalar named");
   return [body](std::span<const Value> values) -> std::vector<Value> {
     std::array<Value, Arity> arguments;
     std::copy_n(values.begin(), Arity, arguments.begin());
-    using Returned = decltype(std::apply(body, arguments));
-    if constexpr (std::is_void_v<Returned>) {
+    if constexpr (!kFits) {  // so that no other error follows
+      return {};
+    } else if constexpr (std::is_void_v<decltype(std::apply(body, arguments))>) {
       std::apply(body, arguments);
       return {};
-    } else if constexpr (std::is_convertible_v<Returned, Value>) {
+    } else if constexpr (std::is_convertible_v<decltype(std::apply(body, arguments)), Value>) {
       return {Value(std::apply(body, arguments))};
     } else {
       return std::apply([](auto... results) { return std::vector<Value>{Value(results)...}; },
@@ -177,7 +222,8 @@ auto spread(Body body) {
 ///
 ///     auto axpy = lw::kernel("axpy", {"x", "y"}, {"a"},
 ///                            [](auto x, auto y, auto a) { return a * x + y; });
-template <size_t TensorCount, size_t ScalarCount, class Body>
+template <size_t TensorCount, size_t ScalarCount,
+          class Body = typename detail::BodiesOf<TensorCount + ScalarCount>::Function>
 Kernel kernel(std::string name, const char* const (&tensors)[TensorCount],
               const char* const (&scalars)[ScalarCount], Body body) {
   return Kernel({std::move(name),
@@ -186,7 +232,7 @@ Kernel kernel(std::string name, const char* const (&tensors)[TensorCount],
                  spread<TensorCount + ScalarCount>(body)});
 }
 
-template <size_t TensorCount, class Body>
+template <size_t TensorCount, class Body = typename detail::BodiesOf<TensorCount>::Function>
 Kernel kernel(std::string name, const char* const (&tensors)[TensorCount], Body body) {
   return Kernel({std::move(name), {tensors, tensors + TensorCount}, {}, spread<TensorCount>(body)});
 }

@@ -8,6 +8,7 @@
 #include "lanewise/device.h"
 #include "lanewise/dtype.h"
 #include "lanewise/error.h"
+#include "lanewise/functions.h"
 #include "lanewise/kernel.h"
 #include "lanewise/layers.h"
 #include "lanewise/norm.h"

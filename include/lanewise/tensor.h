@@ -96,9 +96,11 @@ class Tensors {
   /// With `any_thread`, one of the library's threads may do the fetching.
   Tensors(const void* list, Fetch fetch, size_t size, bool is_list, bool any_thread = false)
       : list_(list), fetch_(fetch), size_(size), is_list_(is_list), any_thread_(any_thread) {}
-  Tensors(const Tensor& tensor) : Tensors(&tensor, fetch_tensor, 1, false) {}
+  Tensors(const Tensor& tensor) : Tensors(&tensor, fetch_tensor, 1, false) { own_ = tensor_at; }
   Tensors(std::span<const Tensor> list)
-      : Tensors(list.data(), fetch_tensor, list.size(), true, true) {}
+      : Tensors(list.data(), fetch_tensor, list.size(), true, true) {
+    own_ = tensor_at;
+  }
   Tensors(const std::vector<Tensor>& list) : Tensors(std::span(list)) {}
 
   explicit operator bool() const { return fetch_ != nullptr; }
@@ -108,12 +110,17 @@ class Tensors {
   View operator[](size_t index) const { return fetch_(list_, index); }
 
  private:
-  static View fetch_tensor(const void* list, size_t index) {
-    return static_cast<const Tensor*>(list)[index].view();
+  friend struct Places;
+
+  static const Tensor& tensor_at(const void* list, size_t index) {
+    return static_cast<const Tensor*>(list)[index];
   }
+  static View fetch_tensor(const void* list, size_t index) { return tensor_at(list, index).view(); }
 
   const void* list_ = nullptr;
   Fetch fetch_ = nullptr;
+  /// Null for a foreign list, which has no Tensor that a call could give back.
+  const Tensor& (*own_)(const void* list, size_t index) = nullptr;
   size_t size_ = 0;
   bool is_list_ = false;
   bool any_thread_ = false;

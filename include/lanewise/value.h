@@ -86,6 +86,17 @@ Value operator!(Value x);
 Value operator<<(Value x, Value count);
 Value operator>>(Value x, Value count);
 
+/// `a = a + b`, and so on. They change the variable, never a tensor: `assign` does that.
+inline Value& operator+=(Value& a, Value b) { return a = a + b; }
+inline Value& operator-=(Value& a, Value b) { return a = a - b; }
+inline Value& operator*=(Value& a, Value b) { return a = a * b; }
+inline Value& operator/=(Value& a, Value b) { return a = a / b; }
+inline Value& operator&=(Value& a, Value b) { return a = a & b; }
+inline Value& operator|=(Value& a, Value b) { return a = a | b; }
+inline Value& operator^=(Value& a, Value b) { return a = a ^ b; }
+inline Value& operator<<=(Value& x, Value count) { return x = x << count; }
+inline Value& operator>>=(Value& x, Value count) { return x = x >> count; }
+
 Value where(Value condition, Value a, Value b);
 /// NaN if either is NaN, and `a` if they are equal.
 Value min(Value a, Value b);

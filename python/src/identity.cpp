@@ -83,7 +83,8 @@ std::string describe(const Recording& recording) {
   return lines + describe(recording.graph, roots) + "\n";
 }
 
-/// One text for each recording that the call uses, in the order of its items.
+/// One text for each recording that the call uses, in the order of its items; and one more if it
+/// matches by size.
 std::vector<std::string> recordings_of(const Plan& outline) {
   std::vector<const Recording*> seen;
   std::vector<std::string> texts;
@@ -91,6 +92,7 @@ std::vector<std::string> recordings_of(const Plan& outline) {
     if (std::ranges::count(seen, batch.recording) == 0)
       texts.push_back(describe(*seen.emplace_back(batch.recording)));
   }
+  if (outline.state().arguments().kernel().by_size) texts.emplace_back("by size\n");
   return texts;
 }
 

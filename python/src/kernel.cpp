@@ -55,10 +55,14 @@ std::vector<Callable::Parameter> parameters_of(const std::vector<std::string>& t
 class PythonKernel : public Callable {
  public:
   PythonKernel(const std::string& name, const std::vector<std::string>& tensors,
-               const std::vector<std::string>& scalars, const nb::dict& defaults)
+               const std::vector<std::string>& scalars, const nb::dict& defaults, bool by_size)
       : Callable(name, parameters_of(tensors, scalars, defaults), tensors.size(), "tensors",
                  "scalars"),
-        kernel_({name, tensors, scalars, [this](auto values) { return run_body(values); }}),
+        kernel_({.name = name,
+                 .tensors = tensors,
+                 .scalars = scalars,
+                 .body = [this](auto values) { return run_body(values); },
+                 .by_size = by_size}),
         parameters_(tensors.size() + scalars.size()) {}
 
   nb::object call(nb::handle self, std::span<const nb::handle> objects) const override {
@@ -155,8 +159,8 @@ void refuse_out(std::string_view operation, nb::handle out) {
 void bind_kernel(nb::module_& module) {
   using Names = const std::vector<std::string>&;
   nb::class_<PythonKernel, Callable>(module, "Kernel")
-      .def(nb::init<const std::string&, Names, Names, const nb::dict&>(), "name"_a, "tensors"_a,
-           "scalars"_a, "defaults"_a)
+      .def(nb::init<const std::string&, Names, Names, const nb::dict&, bool>(), "name"_a,
+           "tensors"_a, "scalars"_a, "defaults"_a, "by_size"_a = false)
       .def("_rule", &PythonKernel::rule, "scalar_states"_a, nb::keep_alive<0, 1>());
 }
 

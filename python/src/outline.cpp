@@ -136,6 +136,14 @@ void bind_outline(nb::module_& module) {
             return self.state().batch_of(item)->signature.width != kAnyWidth;
           },
           "item"_a)
+      .def(
+          "reshaped_slot",
+          [](const Plan& self, size_t item) {
+            const Plan::State& state = self.state();
+            return state.item(item).reshaped_slot(state.arguments(),
+                                                  *state.batch_of(item)->schedule);
+          },
+          "item"_a)
       .def("ties", ties_of, "formula"_a, "item"_a)
       .def("recipe", recipe_for, "result"_a, "item"_a);
   module.def("outline", outline, "formula"_a, "arguments"_a, "out"_a, "skip_if"_a.none());

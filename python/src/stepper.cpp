@@ -144,6 +144,11 @@ void bind_state(nb::module_& module) {
       .value("vector_elements", Per::VectorElements);
   nb::class_<Rule>(module, "Rule")
       .def("state_lists", state_lists)
+      .def("by_size",
+           [](Rule rule) {
+             rule.kernel = by_size(rule.kernel);
+             return rule;
+           })
       .def(
           "check_state_bits",
           [](const Rule& rule, const Precision& precision, const std::vector<std::string>& unused) {

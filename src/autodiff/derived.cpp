@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autodiff/chain.h"
+#include "core/shape.h"
 #include "ir/machine_type.h"
 
 namespace lanewise {
@@ -235,6 +236,23 @@ Needs find_needs(Cache& backward, const Batch& batch, const Arguments& arguments
   return needs;
 }
 
+/// Memory order would match the backward pass's tensors too, and a framework that saves one, or
+/// traces with a stand-in, may give it another.
+void refuse_other_shapes(const Plan::State& forward) {
+  const Arguments& arguments = forward.arguments();
+  for (size_t position = 0; position < arguments.items(); ++position) {
+    const Batch* const batch = forward.batch_of(position);
+    if (batch == nullptr) continue;
+    const Item item = forward.item(position);
+    const int slot = item.reshaped_slot(arguments, *batch->schedule);
+    if (slot < 0) continue;
+    arguments.fail<ValueError>(arguments.label(slot, position), " has shape ",
+                               shape_of(arguments.entry(slot, position).view), ", but ",
+                               arguments.label(item.slots()[0], position), " has shape ",
+                               item.shape.span(), ", and gradients need one shape");
+  }
+}
+
 }  // namespace
 
 Kernel backward_of(const Kernel& forward, size_t results, const std::vector<bool>& wanted) {
@@ -244,7 +262,7 @@ Kernel backward_of(const Kernel& forward, size_t results, const std::vector<bool
                           parent.definition.tensors,
                           parent.definition.scalars,
                           {},
-                          parent.definition.broadcasts};
+                          parent.definition.broadcasts && !parent.definition.by_size};
     if (!parent.is_derived()) definition.tensors.emplace_back("layout");
     for (size_t k = 0; k < results; ++k)
       definition.tensors.push_back(results == 1 ? "gradient" : text("gradient ", k));
@@ -262,6 +280,7 @@ Kernel backward_of(const Kernel& forward, size_t results, const std::vector<bool
 Needs needs_of(const Kernel& backward, const std::vector<bool>& wanted,
                const Plan::State& forward) {
   const Arguments& arguments = forward.arguments();
+  if (arguments.kernel().by_size) refuse_other_shapes(forward);
   Cache& cache = *backward.cache();
   const bool is_first_order = std::cmp_equal(cache.inputs(), arguments.kernel().tensors.size());
   Needs all{std::vector<bool>(wanted.size())};

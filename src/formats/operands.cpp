@@ -5,6 +5,7 @@
 
 #include "core/lock.h"
 #include "formats/quantized.h"
+#include "plan/places.h"
 #include "schedule/kernel_cache.h"
 
 namespace lanewise {
@@ -111,7 +112,8 @@ Definition define_variant(const Definition& kernel, const Pattern& pattern) {
           {first_scalar, names.end()},
           body,
           kernel.broadcasts,
-          kernel.gaps_in};
+          kernel.gaps_in,
+          kernel.by_size};
 }
 
 Kernel variant_of(const Kernel& kernel, const Pattern& pattern) {
@@ -205,11 +207,8 @@ size_t added_tensors(std::span<const Operand> arguments, std::span<const Operand
               std::ranges::count(out, kPerChannel, letter_of));
 }
 
-Operand::Operand(std::span<const Quantized> list) {
-  const auto fetch = [](const void* first, size_t index) {
-    return static_cast<const Quantized*>(first)[index].codes().view();
-  };
-  values = Tensors(list.data(), fetch, list.size(), true);
+Operand::Operand(std::span<const Quantized> list)
+    : values(Places::list_of<&Quantized::codes>(list)) {
   for (const Quantized& tensor : list) quantizations.push_back(tensor.quantization());
 }
 

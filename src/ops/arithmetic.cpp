@@ -1,4 +1,5 @@
-// The registry's rows for the element-wise functions of value.h.
+// The registry's rows for the element-wise functions of value.h, and their forms on tensors.
+#include "lanewise/functions.h"
 #include "lanewise/select.h"
 #include "ops/registry.h"
 
@@ -51,7 +52,7 @@ std::vector<ops::Operation> ops::arithmetic() {
       {"nan_to_num",
        "Replaces NaN and the infinities, which by default become the ends of the dtype's range.",
        {x, {"nan", Scalar, 0.0}, {"posinf", Scalar, kNoValue}, {"neginf", Scalar, kNoValue}},
-       formula<4>(nan_to_num)},
+       formula<4, Value (*)(Value, Value, Value, Value)>(nan_to_num)},
       {"round", "The nearest integer, ties to even, in x's dtype.", {x}, unary(round)},
       {"floor", "The largest integer not above x, in x's dtype.", {x}, unary(floor)},
       {"ceil", "The smallest integer not below x, in x's dtype.", {x}, unary(ceil)},
@@ -59,9 +60,45 @@ std::vector<ops::Operation> ops::arithmetic() {
   };
 }
 
+const Kernel& detail::built_in_kernel(std::string_view name) {
+  return ops::find(name).with().kernel();
+}
+
 Results where(Tensors condition, const Argument& a, const Argument& b, const Options& options) {
-  static const Kernel& run = ops::find("where").with().kernel();
+  static const Kernel& run = detail::built_in_kernel("where");
   return run({condition, a, b}, options);
 }
+
+Results nan_to_num(Tensors x, const Argument& nan, const Argument& posinf, const Argument& neginf,
+                   const Options& options) {
+  static const Kernel& run = detail::built_in_kernel("nan_to_num");
+  return run({x, nan, posinf, neginf}, options);
+}
+
+#define LANEWISE_OF_X(name)                                    \
+  Results name(Tensors x, const Options& options) {            \
+    static const Kernel& run = detail::built_in_kernel(#name); \
+    return run({x}, options);                                  \
+  }
+
+LANEWISE_OF_X(sign)
+LANEWISE_OF_X(sqrt)
+LANEWISE_OF_X(rsqrt)
+LANEWISE_OF_X(exp)
+LANEWISE_OF_X(exp2)
+LANEWISE_OF_X(expm1)
+LANEWISE_OF_X(log)
+LANEWISE_OF_X(log2)
+LANEWISE_OF_X(log1p)
+LANEWISE_OF_X(sin)
+LANEWISE_OF_X(cos)
+LANEWISE_OF_X(erf)
+LANEWISE_OF_X(isnan)
+LANEWISE_OF_X(isinf)
+LANEWISE_OF_X(isfinite)
+LANEWISE_OF_X(round)
+LANEWISE_OF_X(floor)
+LANEWISE_OF_X(ceil)
+LANEWISE_OF_X(trunc)
 
 }  // namespace lanewise

@@ -12,6 +12,7 @@
 #include "lanewise/layers.h"
 #include "ops/reals.h"
 #include "ops/registry.h"
+#include "plan/places.h"
 
 namespace lanewise {
 namespace {
@@ -183,7 +184,8 @@ Results cross_entropy(Tensors logits, Tensors target, const CrossEntropyOptions&
                      .kernel()({targets, summary(0), summary(1), summary(2), summary(3), summary(4),
                                 own.ignore_index, smoothing},
                                last);
-  if (reduction != kEachRow || options.out) return loss;
+  if (reduction != kEachRow) return loss;
+  if (options.out) return Places::as_results({&options.out, 1});
   Results::Item rows = loss.only();
   for (Tensor& each : rows.tensors) each = without_last_axis(each);
   return Results({rows});

@@ -36,6 +36,29 @@ bool Arguments::take_slot(int slot, const Argument& argument) {
   }
 }
 
+// A skip_if that is one of the kernel's scalars becomes the number of that slot. The schedule then
+// knows that the two are one, and reads it before anything is written to it.
+bool Arguments::take_skip(const Tensors& skip_if) {
+  const int skip = skip_slot(*kernel_);
+  View view;
+  try {
+    if (skip_if && !skip_if.is_list()) view = skip_if[0];
+  } catch (const std::invalid_argument&) {
+    return take_slot(skip, skip_if);  // which names the fault
+  }
+  for (int slot = std::ssize(kernel_->tensors); view.data != nullptr && slot < skip; ++slot) {
+    const Slot& scalar = given_[slot];
+    if (scalar.spread() != Spread::One || scalar.word(0) != reinterpret_cast<uintptr_t>(view.data))
+      continue;
+    const View own = scalar[0].view;
+    if (own.present() && own.dtype == view.dtype && own.device == view.device &&
+        count_of(shape_of(view)) == 1) {
+      return take_slot(skip, Scalar::constant(slot));
+    }
+  }
+  return take_slot(skip, skip_if);
+}
+
 // Reading a long list is all cache misses, and each core can wait for only a few at once.
 bool Arguments::take_long_lists(std::span<const Argument> arguments) {
   std::vector<int> slots;
@@ -72,7 +95,8 @@ bool Arguments::take(const Kernel::Cache& cache, const Call& call) {
   for (; slot < parameters; ++slot) {
     if (!is_long(call.arguments[slot])) changed |= take_slot(slot, call.arguments[slot]);
   }
-  changed |= take_slot(slot++, call.skip_if);
+  changed |= take_skip(call.skip_if);
+  ++slot;
   for (const Tensors& out : call.out) {
     changed |= take_slot(slot, out);
     is_omitted_result_[slot++] = !out;
@@ -236,7 +260,8 @@ void Arguments::signature(size_t item, bool is_made_up, Signature& into) const {
     }
   }
   for (ArgumentType& type : into.types) {
-    if (type.form == Form::ZeroDim && !has_dimensions) type.form = Form::Tensor;
+    if (type.form == Form::ZeroDim && (!has_dimensions || kernel_->by_size))
+      type.form = Form::Tensor;
   }
 }
 

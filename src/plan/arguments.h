@@ -109,6 +109,7 @@ class Arguments {
  private:
   bool is_scalar(int slot) const;
   bool take_slot(int slot, const Argument& argument);
+  bool take_skip(const Tensors& skip_if);
   bool take_long_lists(std::span<const Argument> arguments);
   void check_lengths();
   void check_entries();

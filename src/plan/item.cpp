@@ -4,6 +4,7 @@
 
 #include "core/nibbles.h"
 #include "core/shape.h"
+#include "plan/by_size.h"
 
 namespace lanewise {
 namespace {
@@ -76,6 +77,9 @@ void Item::read(const Arguments& arguments, size_t at, const Recording& recordin
   slots_.clear();
   if (!arguments.fits().empty() && arguments.items() > 0) check_fits(arguments);
   const bool has_parts = !recording.partitions.empty();
+  const Definition& kernel = arguments.kernel();
+  // Of several shapes, none has more right than another to say what a row or an axis is.
+  is_by_size_ = kernel.by_size && recording.rank_needed == 0;
   const auto widen = [&](Dimensions& both, const View& view) {
     return broadcast(both, has_parts ? leading_axes_of(view) : view);
   };
@@ -86,19 +90,23 @@ void Item::read(const Arguments& arguments, size_t at, const Recording& recordin
     if (!view.present()) continue;
     const auto fits = [&](const View& earlier) {
       Dimensions both;
-      return arguments.kernel().broadcasts ? widen(both, earlier) && widen(both, view)
-                                           : std::ranges::equal(shape_of(earlier), shape_of(view));
+      return kernel.broadcasts && !kernel.by_size
+                 ? widen(both, earlier) && widen(both, view)
+                 : std::ranges::equal(shape_of(earlier), shape_of(view));
     };
-    if (!widen(shape, view) || (!inputs_.empty() && !fits(inputs_[0]))) {
+    const bool needs_size_only = is_by_size_ && !inputs_.empty();
+    if (!needs_size_only && (!widen(shape, view) || (!inputs_.empty() && !fits(inputs_[0])))) {
       const size_t k = std::ranges::find_if_not(inputs_, fits) - inputs_.begin();
-      arguments.fail<ValueError>(arguments.label(slot, position), " has shape ", shape_of(view),
-                                 ", but ", arguments.label(slots_[k], position), " has shape ",
-                                 shape_of(inputs_[k]));
+      arguments.fail<ValueError>(
+          arguments.label(slot, position), " has shape ", shape_of(view), ", but ",
+          arguments.label(slots_[k], position), " has shape ", shape_of(inputs_[k]),
+          kernel.by_size ? ", and a kernel with axes or blocks needs one shape" : "");
     }
     slots_.push_back(slot);
     inputs_.push_back(view);
     if (view.rank > 0) widest = wider(widest, width_of(view));
   }
+  is_by_size_ &= !inputs_.empty();
   if (has_parts && widest != kAnyWidth) shape.push_back(widest);
   if (!count_of(shape.span())) {
     arguments.fail<ValueError>(arguments.label(slots_[0], position), " broadcasts to shape ",
@@ -108,6 +116,63 @@ void Item::read(const Arguments& arguments, size_t at, const Recording& recordin
     arguments.fail<ValueError>(arguments.label(recording.blocks.begin()->first, position),
                                " is read by blocks, but no other tensor says of what shape");
   }
+}
+
+View Item::view(const Arguments& arguments, int slot) const {
+  View own = arguments.entry(slot, position).view;
+  if (is_by_size_ && own.present() && !std::ranges::equal(shape_of(own), shape.span())) {
+    own.shape = inputs_[0].shape;
+    own.strides = inputs_[0].strides;
+    own.rank = inputs_[0].rank;
+  }
+  return own;
+}
+
+/// Visits the inputs, and the places of `out` that take a value for each element.
+template <class Visitor>
+void Item::for_each_matched(const Arguments& arguments, const Schedule& schedule,
+                            Visitor visit) const {
+  for (size_t k = 0; k < slots_.size(); ++k) visit(slots_[k], inputs_[k]);
+  for (int slot = arguments.first_result(); const Result& result : schedule.results) {
+    if (!arguments.is_new(slot) && !result.domain.is_scalar()) {
+      if (const View out = arguments.entry(slot, position).view; out.present()) visit(slot, out);
+    }
+    ++slot;
+  }
+}
+
+int Item::reshaped_slot(const Arguments& arguments, const Schedule& schedule) const {
+  if (!is_by_size_) return -1;
+  int found = -1;
+  for_each_matched(arguments, schedule, [&](int slot, const View& own) {
+    if (found < 0 && !std::ranges::equal(shape_of(own), shape.span())) found = slot;
+  });
+  return found;
+}
+
+void Item::check_sizes(const Arguments& arguments, const Schedule& schedule) const {
+  if (reshaped_slot(arguments, schedule) < 0) return;
+  const auto label = [&](int slot) { return arguments.label(slot, position); };
+  const int64_t size = *count_of(shape.span());
+  for_each_matched(arguments, schedule, [&](int slot, const View& own) {
+    if (count_of(shape_of(own)) == size) return;
+    arguments.fail<ValueError>(label(slot), " has ", *count_of(shape_of(own)), " elements, but ",
+                               label(slots_[0]), " has ", size);
+  });
+  constexpr std::string_view kNeed = ", so the tensors at its place must have one shape";
+  for_each_matched(arguments, schedule, [&](int slot, const View& own) {
+    if (is_nibble(own.dtype)) arguments.fail<ValueError>(label(slot), " is packed", kNeed);
+    if (fills_its_memory(own)) return;
+    arguments.fail<ValueError>(label(slot), " has gaps, repeats or runs backward (shape ",
+                               shape_of(own), ", strides ", strides_of(own), ")", kNeed);
+  });
+  for_each_matched(arguments, schedule, [&](int slot, const View& own) {
+    for_each_matched(arguments, schedule, [&](int earlier, const View& other) {
+      if (earlier >= slot || !differ_in_order(own, other)) return;
+      arguments.fail<ValueError>(label(slot), " has strides ", strides_of(own), ", but ",
+                                 label(earlier), " has strides ", strides_of(other), kNeed);
+    });
+  });
 }
 
 void Item::check_fits(const Arguments& arguments) const {
@@ -188,7 +253,7 @@ void Item::fit_written(const Arguments& arguments, int slot, Extents block, int6
 
 void Item::expect_shape(const Arguments& arguments, int slot,
                         std::span<const int64_t> wanted) const {
-  const View view = arguments.entry(slot, position).view;
+  const View view = this->view(arguments, slot);
   if (!view.present())
     arguments.fail<TypeError>(arguments.label(slot, position), " is missing, but must be a tensor");
   if (!std::ranges::equal(shape_of(view), wanted)) {
@@ -213,6 +278,7 @@ void Item::describe_result(Arguments& arguments, int slot, const Result& result)
 }
 
 void Item::fit(Arguments& arguments, const Schedule& schedule, bool is_first) const {
+  if (arguments.items() > 0) check_sizes(arguments, schedule);
   // Such an input took no part in broadcasting, even if its blocks have one element.
   const auto is_per_block = [&](int slot) {
     return !std::ranges::binary_search(slots_, slot) && arguments[slot].size() != 0 &&
@@ -251,7 +317,7 @@ View Item::leader(const Arguments& arguments, const Schedule& schedule) const {
     const View layout = arguments.entry(arguments.inputs(), position).view;
     if (layout.present()) return layout;
   }
-  if (schedule.leader >= 0) return arguments.entry(schedule.leader, position).view;
+  if (schedule.leader >= 0) return view(arguments, schedule.leader);
   return inputs_.empty() ? View{nullptr, nullptr, nullptr, 0, DType::Float32, true, {}}
                          : inputs_[0];
 }

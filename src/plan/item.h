@@ -22,6 +22,12 @@ class Item {
   /// ones.
   void fit(Arguments& arguments, const Schedule& schedule, bool is_first) const;
 
+  /// A slot's tensor, as it is walked. One that is matched by size has the first input's layout.
+  View view(const Arguments& arguments, int slot) const;
+
+  /// The slot of a tensor that is matched by size, and has another shape than the item; or -1.
+  int reshaped_slot(const Arguments& arguments, const Schedule& schedule) const;
+
   /// The tensor whose memory order the elements follow.
   View leader(const Arguments& arguments, const Schedule& schedule) const;
 
@@ -32,6 +38,9 @@ class Item {
   Dimensions shape;
 
  private:
+  template <class Visitor>
+  void for_each_matched(const Arguments& arguments, const Schedule& schedule, Visitor visit) const;
+  void check_sizes(const Arguments& arguments, const Schedule& schedule) const;
   void fit_by_blocks(const Arguments& arguments, int slot, const Use& use) const;
   void fit_written(const Arguments& arguments, int slot, Extents block, int64_t width) const;
   void check_fits(const Arguments& arguments) const;
@@ -41,6 +50,8 @@ class Item {
   /// The tensors that were broadcast, and their slots.
   std::vector<View> inputs_;
   std::vector<int> slots_;
+  /// Whether the first input gives the shape, and the others need only have its size.
+  bool is_by_size_ = false;
 };
 
 }  // namespace lanewise

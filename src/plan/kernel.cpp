@@ -1,6 +1,7 @@
 #include "lanewise/kernel.h"
 
 #include "lanewise/plan.h"
+#include "plan/places.h"
 #include "plan/planner.h"
 
 namespace lanewise {
@@ -86,10 +87,18 @@ Results Kernel::operator()(std::span<const Argument> arguments, std::span<const 
   plan->bind(*this, {arguments, out, options.skip_if, {}, allocate});
   host.run(*plan, options.stream);
   const auto is_given = [](const Tensors& place) { return static_cast<bool>(place); };
-  if (out.empty() || !std::ranges::all_of(out, is_given)) results.resize(plan->results());
+  if (!out.empty() && std::ranges::all_of(out, is_given)) return Places::as_results(out);
+  results.resize(plan->results());
   for (size_t k = 0; k < results.size(); ++k) results[k].is_list = plan->is_list(k);
   if (cache_->is_derived()) plan->state().complete_gradients(results);
+  Places::add_to(results, out);
   return Results(std::move(results));
+}
+
+Kernel by_size(const Kernel& kernel) {
+  Definition definition = kernel.definition();
+  definition.by_size = true;
+  return Kernel(std::move(definition));
 }
 
 }  // namespace lanewise

@@ -5,6 +5,7 @@
 
 #include "core/nibbles.h"
 #include "core/shape.h"
+#include "plan/by_size.h"
 #include "plan/interleaving.h"
 #include "plan/layout.h"
 #include "plan/overlap.h"
@@ -79,6 +80,7 @@ bool MemoryCheck::is_in_place(const Arguments& arguments, const Region& written,
   bool same = same_item && uses_[written.slot].by_element && uses_[read.slot].by_element &&
               outputs.word(written.index) == inputs.word(read.index) &&
               detail::facts_of(out.dtype).bits == detail::facts_of(in.dtype).bits;
+  if (same && arguments.kernel().by_size && lie_alike(out, in)) return true;
   for (int d = 0; same && d < out.rank; ++d) {
     const int64_t stride = stride_along(out, out.rank, d);
     same = stride == stride_along(in, out.rank, d) &&

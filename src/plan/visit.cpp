@@ -50,11 +50,11 @@ int64_t enter(const Window& window, Dimensions& strides) {
   return window.start * std::exchange(last, last * window.step);
 }
 
-Layout lay_out_flat(const Arguments& arguments, std::span<const Field> operands, size_t position,
+Layout lay_out_flat(const Arguments& arguments, std::span<const Field> operands, const Item& item,
                     const Dimensions& shape, const View& leader) {
   thread_local std::vector<View> views;
   views.clear();
-  for (const Field& field : operands) views.push_back(arguments.entry(field.index, position).view);
+  for (const Field& field : operands) views.push_back(item.view(arguments, field.index));
   const auto is_whole = [](const Field& field) { return field.window.is_all(); };
   if (std::ranges::all_of(operands, is_whole)) return lay_out(shape, views, leader);
 
@@ -107,7 +107,7 @@ class GroupedOperands {
     Dimensions strides(rank_, 0);
     switch (field.source) {
       case Source::Slot: {
-        const View view = arguments_.entry(field.index, item_.position).view;
+        const View view = item_.view(arguments_, field.index);
         for (int d = 0; d < rank_; ++d) strides[d] = stride_along(view, rank_, d);
         return strides;
       }
@@ -142,8 +142,7 @@ Visit::Visit(const Arguments& arguments, const Batch& batch, const Stage& stage,
   if (kind == Kind::Fold) layout.count = parts[stage.folds].terms;
   const Dimensions walked = with_width(item.shape, stage.width);
   if (kind == Kind::Flat) {
-    layout =
-        lay_out_flat(arguments, operands, item.position, walked, item.leader(arguments, schedule));
+    layout = lay_out_flat(arguments, operands, item, walked, item.leader(arguments, schedule));
     is_empty = layout.count == 0;
   }
   if (kind != Kind::Grouped) return;

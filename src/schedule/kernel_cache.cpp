@@ -51,7 +51,11 @@ std::shared_ptr<const Schedule> schedule_for(Kernel::Cache& kernel, const Signat
   return *find_or_make(kernel.schedules, {signature, variant}, [&] {
     const Definition& definition = kernel.definition;
     Trace trace(definition.name, signature, label);
-    if (const Value skip = trace.argument(skip_slot(definition)); skip.present()) skip_if(skip);
+    // A constant names the scalar that was given as skip_if too: see Arguments::take_skip.
+    const ArgumentType& given = signature.types[skip_slot(definition)];
+    const int slot = given.form == ArgumentType::Form::Constant ? static_cast<int>(given.constant)
+                                                                : skip_slot(definition);
+    if (const Value skip = trace.argument(slot); skip.present()) skip_if(skip);
     const std::vector<Output> outputs = add_formula(kernel, first_scalar_of(kernel), true);
     return std::make_shared<const Schedule>(
         make_schedule(outputs, first_result_slot(definition), variant));

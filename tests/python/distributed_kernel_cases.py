@@ -39,6 +39,11 @@ def checked(x, *, flag):
     lw.raise_if(x > 0, flag)
 
 
+@lw.kernel(by_size=True)
+def by_size(x, y):
+    return x + y
+
+
 def on_line(case):
     """Gloo's gathers do not take CUDA tensors, so two ranks on one GPU leave these to NCCL."""
 
@@ -161,6 +166,7 @@ def kernels_refuse_what_shards_cannot_give(mesh):
         (lambda: normed(x, plain, gain=1), "normed: weight is a plain tensor beside a DTensor"),
         (lambda: checked(x, flag=flag), "checked: flag is written, but each rank"),
         (lambda: normed([x, whole], weight, gain=1), "normed: weight requires grad, but is shared"),
+        (lambda: by_size(columns, spread(mesh, (48,), ROWS)), "by_size: y has another shape"),
         (lambda: lw.norm([x]), r"norm: tensors\[0\] is a DTensor"),
         (lambda: lw.bitcast(x, "int32"), "bitcast: x is a DTensor"),
     ]:

@@ -185,6 +185,15 @@ def test_cpp_examples(tmp_path):
     subprocess.run(tmp_path / "examples", check=True, stdout=subprocess.DEVNULL)
 
 
+def test_a_lambda_of_the_wrong_arity_gets_one_error():
+    source = """#include <lanewise/kernel.h>
+    auto k = lanewise::kernel("k", {"x", "y"}, {"a"}, [](auto x, auto y) { return x + y; });"""
+    command = ["c++", "-xc++", "-", "-std=c++20", f"-I{ROOT}/include", "-fsyntax-only"]
+    said = subprocess.run(command, input=source, capture_output=True, text=True).stderr
+    [error] = re.findall(r"error: .*", said)
+    assert "must take one Value for each tensor and scalar" in error
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([^)#: ]*)(?:#([^)]*))?\)", page.read_text()):

@@ -88,8 +88,8 @@ def test_a_kernel_takes_dense_tensors_of_one_size(torch_device):
     [
         (lambda x: [[x]], "tensor_lists has 1 lists, but needs 2"),
         (lambda x: [[x], [x, x]], r"tensor_lists\[1\] has 2 tensors, but tensor_lists\[0\] has 1"),
-        (lambda x: [[x, torch.ones(1)], [x, x]], r"tensor_lists\[1\]\[1\] has 6 elements, but"),
-        (lambda x: [[torch.ones(2, 4)[:, :3]], [x]], r"tensor_lists\[0\]\[0\] has gaps"),
+        (lambda x: [[x, torch.ones(1)], [x, x]], r"out\[1\] has 6 elements, but x\[1\] has 1"),
+        (lambda x: [[torch.ones(2, 4)[:, :3]], [x]], r"x\[0\] has gaps"),
     ],
 )
 def test_bad_lists_are_named_and_nothing_is_written(make, message):

@@ -51,6 +51,8 @@ def outline_of(
 def item_shape(outline: _core.Outline, arguments: list[Any], item: int) -> Any:
     inputs = (entry(arguments[slot], item) for slot in outline.inputs(item))
     shapes = [_shape(x) for x in inputs if isinstance(x, torch.Tensor)]
+    if outline.reshaped_slot(item) >= 0:
+        return shapes[0]
     if not outline.has_parts(item):
         return torch.broadcast_shapes(*shapes)
     # The engine has planned for these very widths, and int() makes a compiler guard on them.

@@ -108,6 +108,12 @@ class ShardedCall:
                 yield slot, name if x is given else f"{name}[{item}]", x
 
     def _check_item(self, arguments: list[Any], item: int) -> Cuts:
+        if (reshaped := self.outline.reshaped_slot(item)) >= 0:
+            label = next(label for slot, label, _ in self._tensors(item) if slot == reshaped)
+            self._refuse(
+                f"{label} has another shape than the first tensor, but DTensors need one shape; "
+                "call on to_local()"
+            )
         shape = item_shape(self.outline, arguments, item)
         inputs = self.outline.inputs(item)
         cuts: list[int | None] = [None] * self.mesh.ndim

@@ -11,43 +11,22 @@ import torch
 import lanewise as lw
 from lanewise import _core
 from lanewise.torch._optimizer import number
-from lanewise.torch._support import in_memory_order
 
 TensorLists = Sequence[Sequence[torch.Tensor]]
 Flag = torch.Tensor | None
 
 
-def _flat(where: str, tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor's elements in memory order."""
-    ordered = in_memory_order(tensor)
-    if not ordered.is_contiguous():
-        raise ValueError(f"{where} has gaps, so it needs the shape of the others at its place")
-    return ordered.view(-1)
-
-
-def _matched(name: str, given: TensorLists, count: int) -> list[list[torch.Tensor]]:
-    """Tensors of one shape are matched by index. Where the shapes differ, memory order decides."""
+def _lists(name: str, given: TensorLists, count: int) -> list[list[torch.Tensor]]:
     if len(given) != count:
         raise ValueError(f"{name}: tensor_lists has {len(given)} lists, but needs {count}")
     lists = [list(tensors) for tensors in given]
+    # A step would take an empty list for one that was left out.
     for k, tensors in enumerate(lists):
         if len(tensors) != len(lists[0]):
             raise ValueError(
                 f"{name}: tensor_lists[{k}] has {len(tensors)} tensors, "
                 f"but tensor_lists[0] has {len(lists[0])}"
             )
-    for i, row in enumerate(zip(*lists, strict=True)):
-        shape = row[0].shape
-        if all(tensor.shape == shape for tensor in row):
-            continue
-        for k, tensor in enumerate(row):
-            where = f"{name}: tensor_lists[{k}][{i}]"
-            if tensor.numel() != shape.numel():
-                raise ValueError(
-                    f"{where} has {tensor.numel()} elements, "
-                    f"but tensor_lists[0][{i}] has {shape.numel()}"
-                )
-            lists[k][i] = _flat(where, tensor)
     return lists
 
 
@@ -55,10 +34,10 @@ def _apply(kernel: lw.Kernel, noop_flag: Flag, lists: TensorLists, *args: Any, *
     name, inputs = kernel.__name__, len(kernel._tensors)
     if len(args) > len(kernel._scalars):
         raise TypeError(f"{name}: takes {len(kernel._scalars)} scalars, but got {len(args)}")
-    matched = _matched(name, lists, max(len(lists), inputs))
+    lists = _lists(name, lists, max(len(lists), inputs))
     scalars = dict(zip(kernel._scalars, args, strict=False))
-    out = tuple(matched[inputs:]) or None
-    return kernel(*matched[:inputs], **scalars, **named, out=out, skip_if=noop_flag)
+    out = tuple(lists[inputs:]) or None
+    return kernel._call_by_size(*lists[:inputs], **scalars, **named, out=out, skip_if=noop_flag)
 
 
 class MultiTensorApply:
@@ -90,18 +69,24 @@ class MultiTensorApply:
 multi_tensor_applier = MultiTensorApply()
 
 
+def _kernel(body: Callable[..., Any]) -> lw.Kernel:
+    """Its errors have the name of the public function."""
+    body.__name__ = "multi_tensor" + body.__name__
+    return lw.kernel(body, by_size=True)
+
+
 def _flag_unless_finite(x: lw.Value, flag: lw.Value | None) -> None:
     if flag is not None:
         lw.raise_if(~lw.isfinite(x), flag)
 
 
-@lw.kernel
+@_kernel
 def _scale(x: Any, *, scale: Any, noop_flag: Any) -> Any:
     _flag_unless_finite(x, noop_flag)
     return x * scale
 
 
-@lw.kernel
+@_kernel
 def _axpby(
     x: Any, y: Any, *, a: Any, b: Any, checks_x: bool, checks_y: bool, noop_flag: Any
 ) -> Any:
@@ -114,7 +99,7 @@ def multi_tensor_scale(
     chunk_size: int, noop_flag: Flag, tensor_lists: TensorLists, scale: float | torch.Tensor
 ) -> None:
     """[x, out]: out = x * scale. Sets the flag if an x is not finite."""
-    x, out = _matched("multi_tensor_scale", tensor_lists, 2)
+    x, out = _lists("multi_tensor_scale", tensor_lists, 2)
     _scale(x, scale=number(scale), noop_flag=noop_flag, out=out)
 
 
@@ -129,7 +114,7 @@ def multi_tensor_axpby(
     """[x, y, out]: out = a * x + b * y. Flags what is not finite in x (0), y (1) or both (-1)."""
     if arg_to_check not in (-1, 0, 1):
         raise ValueError(f"multi_tensor_axpby: arg_to_check is {arg_to_check}, not -1, 0 or 1")
-    x, y, out = _matched("multi_tensor_axpby", tensor_lists, 3)
+    x, y, out = _lists("multi_tensor_axpby", tensor_lists, 3)
     checks = {"checks_x": arg_to_check != 1, "checks_y": arg_to_check != 0}
     _axpby(x, y, a=number(a), b=number(b), **checks, noop_flag=noop_flag, out=out)
 
@@ -138,7 +123,7 @@ def multi_tensor_l2norm(
     chunk_size: int, noop_flag: Flag, tensor_lists: TensorLists, per_tensor: bool | None = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """[x]: the norm, of shape (1,), and each tensor's or none. Flags a norm that is not finite."""
-    [x] = _matched("multi_tensor_l2norm", tensor_lists, 1)
+    [x] = _lists("multi_tensor_l2norm", tensor_lists, 1)
     if not x:
         total = torch.zeros(1, device=None if noop_flag is None else noop_flag.device)
         return total, total.new_empty(0)
@@ -167,11 +152,11 @@ def multi_tensor_adam(
     """[grads, params, exp_avg, exp_avg_sq]: step number `step` of Adam (mode 0) or AdamW (1)."""
     if not step >= 1:
         raise ValueError(f"multi_tensor_adam: step is {step}, but must be at least 1")
-    grads, params, mean, square = _matched("multi_tensor_adam", tensor_lists, 4)
+    grads, params, mean, square = _lists("multi_tensor_adam", tensor_lists, 4)
     if not params:
         return
     if not hasattr(_threads, "adam"):
-        _threads.adam = _core.Stepper(_core.built_in_rules()["fused_adam"][0])
+        _threads.adam = _core.Stepper(_core.built_in_rules()["fused_adam"][0].by_size())
     numbers = map(number, (lr, beta1, beta2, epsilon, weight_decay))
     scalars = float(step) - 1, *numbers, bool(mode), False, bool(bias_correction)
     # The count is a number here, so it goes with the hyperparameters. The other state is absent.
