@@ -1,5 +1,5 @@
 # With libFuzzer's instrumentation the fuzzer makes the inputs; otherwise a seeded generator does.
-add_executable(fuzz_planner planner.cpp)
+add_executable(fuzz_planner planner.cpp groups.cpp)
 target_link_libraries(fuzz_planner PRIVATE lanewise)
 set_target_properties(fuzz_planner PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")

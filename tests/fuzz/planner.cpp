@@ -3,13 +3,12 @@
 #include <lanewise/lanewise.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <limits>
-#include <numeric>
 #include <optional>
 #include <vector>
+
+#include "choices.h"
 
 namespace {
 
@@ -18,21 +17,6 @@ namespace lw = lanewise;
 constexpr int64_t kArenaBytes = 1 << 16;
 constexpr int64_t kMostElements = 6000;
 constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
-
-class Choices {
- public:
-  explicit Choices(std::span<const uint8_t> bytes) : bytes_(bytes) {}
-
-  int below(int count) { return next_ < bytes_.size() ? bytes_[next_++] % count : 0; }
-  bool rarely() { return below(16) == 15; }
-  int64_t among(std::initializer_list<int64_t> all) {
-    return all.begin()[below(static_cast<int>(all.size()))];
-  }
-
- private:
-  std::span<const uint8_t> bytes_;
-  size_t next_ = 0;
-};
 
 struct Operand {
   lw::Shape shape;
@@ -69,9 +53,7 @@ lw::Shape choose_shape(Choices& choose) {
 }
 
 Operand choose_operand(Choices& choose, lw::Shape shape, int64_t bytes) {
-  lw::Shape order(shape.size());
-  std::iota(order.rbegin(), order.rend(), 0);
-  for (size_t d = 1; d < order.size(); ++d) std::swap(order[d], order[d - choose.below(d + 1)]);
+  const lw::Shape order = choose.order(shape.size());
   lw::Shape strides(shape.size());
   int64_t span = choose.among({1, 1, 1, 2, 8});
   const bool is_empty = std::ranges::count(shape, 0) > 0;
@@ -161,12 +143,6 @@ std::vector<lw::Tensor> tensors(const std::vector<Row>& rows, Operand Row::*whic
   return list;
 }
 
-void require(bool holds, const char* failure, const char* detail = "") {
-  if (holds) return;
-  std::fprintf(stderr, "%s %s\n", failure, detail);
-  std::abort();
-}
-
 const lw::Kernel& kernel() {
   static const lw::Kernel made =
       lw::kernel("f", {"a", "b"}, [](auto a, auto b) { return a + 3 * b; });
@@ -214,6 +190,10 @@ void check_overflow(Choices& choose) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Choices choose({data, size});
+  if (choose.below(8) == 7) {
+    check_groups(choose);
+    return 0;
+  }
   if (choose.rarely()) check_overflow(choose);
   // The second call meets the first one's plan.
   std::vector<Row> rows{choose_row(choose)};
