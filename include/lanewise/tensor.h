@@ -63,9 +63,13 @@ class Tensor {
   /// Another view of the same memory, `offset` elements on. It must stay within that memory.
   Tensor as_strided(Shape shape, Shape strides, int64_t offset = 0) const;
 
-  /// This tensor if it is on `device` already; otherwise a copy with the same layout, made after
-  /// the work on `stream` and complete on return.
+  /// This tensor if it is on `device` already; otherwise a copy, made after the work on `stream`
+  /// and complete on return. The copy keeps the order of memory, but not the gaps of a slice.
   Tensor to(Device device, Stream stream = {}) const;
+
+  /// The same, into a tensor of this shape and dtype, with any strides and on any device. `stream`
+  /// is of this tensor's device, or of out's if this is on the CPU.
+  void copy_to(const Tensor& out, Stream stream = {}) const;
 
   View view() const {
     const auto rank = static_cast<int16_t>(present_ ? static_cast<int>(shape_.size()) : -1);
@@ -102,6 +106,11 @@ class Tensors {
     own_ = tensor_at;
   }
   Tensors(const std::vector<Tensor>& list) : Tensors(std::span(list)) {}
+  /// Unlike a Tensor, a View takes no allocation to make. It counts as a foreign list.
+  Tensors(const View& view)
+      : Tensors(
+            &view, [](const void* one, size_t) { return *static_cast<const View*>(one); }, 1,
+            false) {}
 
   explicit operator bool() const { return fetch_ != nullptr; }
   bool is_list() const { return is_list_; }

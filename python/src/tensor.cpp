@@ -2,6 +2,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "caller.h"
 #include "core/nibbles.h"
 #include "core/shape.h"
 #include "core/text.h"
@@ -56,15 +57,32 @@ nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/, nb::handle
   return nb::steal(dlpack::to_capsule(tensor, versioned));
 }
 
-Tensor import_tensor(nb::handle object, nb::handle device) {
-  const Tensor tensor = naming([&] { return to_tensor(object); }, "asarray: x ");
-  // From here on it is used on the default stream, so its own library's work must be over.
+/// For use on the default stream, so its own library's work must be over.
+Tensor settled(nb::handle object, const char* name) {
+  Tensor tensor = naming([&] { return to_tensor(object); }, name);
   const dlpack::Exchange* exchange = dlpack::exchange_of(Py_TYPE(object.ptr()));
   if (exchange != nullptr && !tensor.device().is_host()) {
     const Stream stream = dlpack::current_stream(*exchange, tensor.device());
     if (stream.handle != nullptr) wait_for(tensor.device(), stream);
   }
+  return tensor;
+}
+
+Tensor import_tensor(nb::handle object, nb::handle device) {
+  const Tensor tensor = settled(object, "asarray: x ");
   return device.is_none() ? tensor : moved(tensor, to_device(device));
+}
+
+nb::object copy_to(const Tensor& tensor, nb::handle out) {
+  const Tensor place = settled(out, "copy_to: out ");
+  // The caller refuses what autograd follows, and afterwards tells it of the write.
+  Caller caller;
+  naming([&] { return caller.options(out).out[0]; }, "copy_to: out ");
+  {
+    const OthersMayRun others_may_run;
+    tensor.copy_to(place);
+  }
+  return caller.finish();
 }
 
 }  // namespace
@@ -79,6 +97,8 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("device", &Tensor::device)
       .def("as_strided", &Tensor::as_strided, "shape"_a, "strides"_a, "offset"_a = 0,
            "Another view of the same memory. Strides and offset count elements.")
+      .def("copy_to", copy_to, "out"_a,
+           "Copies into any library's tensor of this shape and dtype, on any device, and gives it.")
       .def("numpy", to_numpy,
            "A view on the CPU. A copy from any other device, or of packed elements.")
       .def("item", to_number, "The value of a one-element tensor. It waits for the device.")

@@ -101,17 +101,4 @@ Tensor Tensor::as_strided(Shape shape, Shape strides, int64_t offset) const {
   return view;
 }
 
-Tensor Tensor::to(Device device, Stream stream) const {
-  if (device == device_ || !present_) return *this;
-  if (!device.is_host() && !device_.is_host()) return to(Device(), stream).to(device);
-
-  const Extent extent = extent_of(shape_, strides_).value_or(Extent{});
-  const Tensor copy = empty({extent.end - extent.first}, dtype_, device);
-  const std::byte* from = advance(data_, extent.first, dtype_);
-  const size_t bytes = byte_end(copy.size(), dtype_);
-  if (bytes > 0 && device.is_host()) runtime(device_).download(copy.data_, from, bytes, stream);
-  if (bytes > 0 && !device.is_host()) runtime(device).upload(copy.data_, from, bytes, stream);
-  return copy.as_strided(shape_, strides_, -extent.first);
-}
-
 }  // namespace lanewise

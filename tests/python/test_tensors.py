@@ -6,6 +6,7 @@ import pickle
 import unittest.mock
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -249,3 +250,76 @@ def test_a_scalar_in_a_list_keeps_its_memory_while_its_kernel_is_traced():
         return x * by
 
     assert [y.item() for y in scale([torch.ones(1)] * 2, by=[2.0, factor])] == [2, 3]
+
+
+SLICES = [np.s_[:, 2], np.s_[::-2, :, 1], np.s_[1:3, ::-1, ::2], np.s_[3, 1, 2, ...], np.s_[:0, 1]]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+def test_a_slice_is_copied_without_its_gaps(device, dtype):
+    size = np.dtype(dtype).itemsize
+    values = np.random.default_rng(0).integers(0, 256, (4, 5, 6 * size), np.uint8).view(dtype)
+    whole = put(values, device)
+    for index in SLICES[1:2] if size > 1 else SLICES:
+        part = values[index]
+        offset = (part.ctypes.data - values.ctypes.data) // size if part.size else 0
+        view = whole.as_strided(part.shape, [stride // size for stride in part.strides], offset)
+        for moved in lw.asarray(part, device=device), lw.asarray(view, device="cpu"):
+            assert moved.numpy().tobytes() == part.tobytes()
+            if device != "cpu" and part.size:
+                assert 1 + np.abs(moved.strides) @ (np.array(part.shape) - 1) == part.size
+
+
+def test_a_copy_repeats_and_overlaps_as_its_source_does(device):
+    values = np.arange(40, dtype=np.int8)
+    repeated = np.broadcast_to(values[::10], (1000, 4))
+    windows = np.lib.stride_tricks.sliding_window_view(values, 8)
+    for x, strides in (repeated, (0, 1)), (windows, (1, 1)):
+        moved = lw.asarray(x, device=device)
+        assert device == "cpu" or moved.strides == strides
+        assert_same_bits(moved.numpy(), x)
+        assert_same_bits(lw.asarray(x).copy_to(lw.empty(x.shape, "int8", device)).numpy(), x)
+
+
+@pytest.mark.parametrize("index", SLICES)
+def test_a_copy_fills_a_slice_and_nothing_else(device, index):
+    found, expected = np.zeros((2, 4, 5, 6), np.int8)
+    values = np.arange(1, 121, dtype=np.int8).reshape(4, 5, 6)[index]
+    expected[index] = values
+    out = found[index]
+    assert put(values, device).copy_to(out) is out
+    assert_same_bits(found, expected)
+
+    whole = put(np.zeros_like(found), device)
+    offset = out.ctypes.data - found.ctypes.data if out.size else 0
+    lw.asarray(values).copy_to(whole.as_strided(out.shape, out.strides, offset))
+    assert_same_bits(whole.numpy(), expected)
+
+
+@pytest.mark.parametrize("width", [1, 3, 4])
+def test_slices_of_packed_elements_are_copied(device, width):
+    codes = np.random.default_rng(0).integers(0, 16, (5, 12), np.uint8)
+    host = lw.asarray(codes.view(ml_dtypes.float4_e2m1fn))
+    layout = (3, width), (-24, 1), 50
+    part = codes[::-2, 2 : 2 + width]
+    there = lw.asarray(host.as_strided(*layout), device=device)
+    back = lw.asarray(lw.asarray(host, device=device).as_strided(*layout), device="cpu")
+    for moved in there, back:
+        assert_same_bits(moved.numpy().view(np.uint8), part)
+        assert device == "cpu" or moved.strides == (-width - width % 2, 1)
+
+    whole = lw.cast(put(np.zeros((5, 12), np.float32), device), "float4_e2m1fn")
+    host.as_strided(*layout).copy_to(whole.as_strided(*layout))
+    found = whole.numpy().view(np.uint8)
+    assert_same_bits(found[::-2, 2 : 2 + width], part)
+    found[::-2, 2 : 2 + width + width % 2] = 0  # a row owns all of its last byte
+    assert not found.any()
+
+
+def test_autograd_learns_of_a_copy():
+    x, out = lw.asarray([1.0, 2]), torch.zeros(2)
+    assert x.copy_to(out).tolist() == [1, 2] and out._version > 0
+    with pytest.raises(ValueError, match="copy_to: out requires grad"):
+        x.copy_to(torch.zeros(2, requires_grad=True))
+    with pytest.raises(TypeError, match="copy_to: out is a list"):
+        x.copy_to([out])
