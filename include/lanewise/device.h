@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -50,6 +51,29 @@ size_t scratch_bytes(Device device);
 /// loaded it (as PyTorch does), and otherwise takes every core that the process may use.
 void set_num_threads(int count);
 int get_num_threads();
+
+/// Until the end of the scope, the CPU work of this thread's calls runs on the caller's pool, and
+/// the library starts no thread for it. The innermost scope counts, in place of set_num_threads.
+class ThreadPoolScope {
+ public:
+  /// Calls `task(i)` for each i below `count`, on any threads and in any order, and returns or
+  /// throws only when none is still to end. Tasks never throw, and never wait for each other.
+  using ParallelFor = std::function<void(int count, const std::function<void(int)>& task)>;
+
+  /// A launch is cut into at most `threads` tasks. One thread needs no pool.
+  explicit ThreadPoolScope(int threads, ParallelFor parallel_for = {});
+  ~ThreadPoolScope();
+  ThreadPoolScope(const ThreadPoolScope&) = delete;
+  ThreadPoolScope& operator=(const ThreadPoolScope&) = delete;
+
+  int threads() const { return threads_; }
+  const ParallelFor& parallel_for() const { return parallel_for_; }
+
+ private:
+  int threads_;
+  ParallelFor parallel_for_;
+  const ThreadPoolScope* outer_;
+};
 
 /// The SIMD targets that this CPU can run, best first. Each gives the same bits.
 std::vector<std::string> simd_targets();

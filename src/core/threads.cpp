@@ -1,5 +1,6 @@
-// Where a process has OpenMP's threads, as with PyTorch, they do our work too: they spin between
-// jobs, and a second pool would fight them for the cores. Otherwise a pool of our own does.
+// A pool that the caller has lent does our work. Without one, OpenMP's threads do where a process
+// has them, as with PyTorch: they spin between jobs, and a second pool would fight them for the
+// cores. Otherwise a pool of our own does.
 #include "core/threads.h"
 
 #include <dlfcn.h>
@@ -17,6 +18,7 @@
 #include <string>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/text.h"
@@ -109,7 +111,9 @@ std::atomic<bool> is_forked = was_forked();
   is_forked = true;
 });
 
+constexpr int kMaxThreads = 1024;
 std::atomic<int> requested_threads = 0;
+thread_local const ThreadPoolScope* lent_pool = nullptr;
 
 /// A function of the OpenMP runtime, if the process has one by now.
 template <class Function>
@@ -145,10 +149,38 @@ bool run_on_openmp(int helpers, const std::function<void()>& work) {
   return true;
 }
 
+// A call from within a task, or one that the pool gives this thread while it waits, works alone:
+// few pools can be entered twice.
+void run_on_lent_pool(int helpers, const std::function<void()>& work) {
+  const ThreadPoolScope& pool = *lent_pool;
+  const ThreadPoolScope while_waiting(1);
+  std::atomic<bool> has_run = false;
+  pool.parallel_for()(helpers + 1, [&](int /*task*/) {
+    const ThreadPoolScope while_working(1);
+    work();
+    has_run = true;
+  });
+  if (!has_run) work();  // a pool that was cancelled drops its tasks
+}
+
 }  // namespace
+
+ThreadPoolScope::ThreadPoolScope(int threads, ParallelFor parallel_for)
+    : threads_(threads), parallel_for_(std::move(parallel_for)), outer_(lent_pool) {
+  if (threads < 1 || threads > kMaxThreads) {
+    throw ValueError(
+        text("ThreadPoolScope: threads is ", threads, ", but must be from 1 to ", kMaxThreads));
+  }
+  if (threads > 1 && !parallel_for_)
+    throw ValueError(text("ThreadPoolScope: parallel_for is empty, but threads is ", threads));
+  lent_pool = this;
+}
+
+ThreadPoolScope::~ThreadPoolScope() { lent_pool = outer_; }
 
 void run_together(int helpers, const std::function<void()>& work) {
   if (helpers <= 0) return work();
+  if (lent_pool != nullptr) return run_on_lent_pool(helpers, work);
   if (!run_on_openmp(helpers, work)) own_pool.load()->run(helpers, work);
 }
 
@@ -172,7 +204,6 @@ void run_tasks(size_t count, const std::function<void(size_t)>& task) {
 }
 
 void set_num_threads(int count) {
-  constexpr int kMaxThreads = 1024;
   if (count < 0 || count > kMaxThreads) {
     throw ValueError(
         text("set_num_threads: count is ", count, ", but must be from 0 to ", kMaxThreads));
@@ -181,6 +212,7 @@ void set_num_threads(int count) {
 }
 
 int get_num_threads() {
+  if (lent_pool != nullptr) return lent_pool->threads();
   if (const int requested = requested_threads; requested > 0) return requested;
   const int shared = openmp_threads();
   return shared > 0 ? shared : usable_cores();
