@@ -16,6 +16,7 @@ namespace lanewise {
 struct CastSpec;
 struct Flaws;
 struct Program;
+struct Walk;
 
 /// A program compiled for one device.
 struct Executable {
@@ -79,6 +80,9 @@ class Runtime {
   virtual void download(void* host, const void* from, size_t bytes, Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
 
+  /// Resets what `compile` makes no use of, so that walks which differ only in that share a kernel.
+  /// The table's format must stay as it is.
+  virtual void simplify(Walk& /*walk*/) const {}
   virtual std::shared_ptr<const Executable> compile(const Program& program) = 0;
   /// No other call touches the work's scratch until its last launch has ended.
   virtual void submit(Stream stream, const Work& work) = 0;

@@ -4,6 +4,7 @@
 #include <forward_list>
 
 #include "core/lock.h"
+#include "core/recycled.h"
 #include "formats/quantized.h"
 #include "plan/places.h"
 #include "schedule/kernel_cache.h"
@@ -36,7 +37,7 @@ struct Slots {
     size_t scale = 0;  // the zero point follows
     size_t dtype = 0;
   };
-  std::vector<Of> operands;
+  Recycled<Of> operands;
   size_t tensors = 0;
   size_t count = 0;
 
@@ -148,7 +149,7 @@ Results run_quantized(const Kernel& kernel, std::span<const Operand> arguments,
     throw TypeError(text(definition.name, ": takes ", skip_slot(definition), " arguments, but got ",
                          arguments.size()));
   }
-  std::vector<const Operand*> operands;
+  Recycled<const Operand*> operands;
   Pattern pattern;
   for (const std::span<const Operand> part : {arguments, out}) {
     for (const Operand& operand : part) {
@@ -157,8 +158,8 @@ Results run_quantized(const Kernel& kernel, std::span<const Operand> arguments,
     }
   }
   const Slots slots(definition, pattern);
-  std::vector<Argument> passed(slots.count);
-  std::vector<Tensors> places;
+  Recycled<Argument> passed(slots.count);
+  Recycled<Tensors> places;
   std::forward_list<std::vector<Scalar>> lists;
   for (size_t k = 0; k < operands.size(); ++k) {
     const Operand& operand = *operands[k];

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/recycled.h"
 #include "ir/graph.h"
 
 namespace lanewise {
@@ -81,7 +82,7 @@ struct Units {
 /// What a program may assume of every item. Dimensions count from the innermost.
 struct Walk {
   /// By operand.
-  std::vector<Access> access;
+  Recycled<Access> access;
   /// Zero if every operand is dense.
   int rank = 0;
   /// The neighbouring elements that a thread takes together.
@@ -152,7 +153,7 @@ struct Program {
     for (int k = 0; k < operand; ++k) word += walk.access[k] == Access::Dense ? 0 : walk.rank;
     return word;
   }
-  int item_words() const { return stride_word(static_cast<int>(operands.size()), 0); }
+  int item_words() const { return stride_word(static_cast<int>(walk.access.size()), 0); }
 };
 
 /// For n below 2^31, n / size is (mulhi(n, low word) + n) >> high word.

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/recycled.h"
 #include "core/text.h"
 #include "lanewise/plan.h"
 #include "schedule/kernel_cache.h"
@@ -52,10 +53,10 @@ class alignas(64) Slot {  // threads fill neighbours
   Spread spread_ = Spread::One;
   size_t size_ = 0;
   uint64_t version_ = 1;
-  std::vector<uint64_t> words_;
+  Recycled<uint64_t> words_;
   // For each entry: a header, then its shape and its strides.
-  std::vector<int64_t> descriptions_;
-  std::vector<size_t> starts_;
+  Recycled<int64_t> descriptions_;
+  Recycled<size_t> starts_;
   size_t cursor_ = 0;
 };
 

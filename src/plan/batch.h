@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <vector>
 
 #include "plan/arguments.h"
 
@@ -19,11 +18,11 @@ struct Batch {
 
   std::shared_ptr<const Schedule> schedule{};
   /// For each buffer of the schedule, its region of the scratch memory.
-  std::vector<int> regions{};
+  Recycled<int> regions{};
   /// One item from each of the batch's sets, whose scalars stand for the set's.
-  std::vector<size_t> sets{};
+  Recycled<size_t> sets{};
   /// Each set's host words, one set after another.
-  std::vector<uint64_t> host_words{};
+  Recycled<uint64_t> host_words{};
 
   /// Gives the number, within the batch, of the set of its next item.
   size_t add(const Arguments& arguments, size_t item);

@@ -32,7 +32,7 @@ using Source = Field::Source;
 void refuse_shared_bytes(const Arguments& arguments, const Stage& stage, int vector, int64_t width,
                          size_t position) {
   const Graph& graph = stage.program.graph;
-  for (const Id id : graph.effects()) {
+  for (Id id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     if (node.op != Op::Store || !is_nibble(node.type)) continue;
     const bool by_element = node.scope == Scope::element();
@@ -79,7 +79,8 @@ Program Dispatch::program() const {
 }
 
 std::shared_ptr<const Executable> Dispatch::compile(const Arguments& arguments, Runtime& runtime,
-                                                    const Walk& walk) const {
+                                                    Walk walk) const {
+  runtime.simplify(walk);
   auto& compiled = stage_->compiled;
   std::unique_lock lock(setup_mutex());
   if (const auto known = compiled.find({&runtime, walk}); known != compiled.end())
@@ -158,7 +159,7 @@ uint64_t Dispatch::write_item(const Program& format, size_t item) {
   }
   if (format.kind != Kind::Flat) return 1;
   if (!walk_.in_patches) return pieces(layout.count, executable_->chunk);
-  const std::vector<int64_t>& sizes = layout.sizes;
+  const Recycled<int64_t>& sizes = layout.sizes;
   return pieces(sizes[0], kPatchSide) * pieces(sizes[1], kPatchSide) *
          (layout.count / sizes[0] / sizes[1]);
 }
@@ -177,7 +178,7 @@ Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime, int64_t e
   avoid_compiling(runtime, elements);
   executable_ = compile(arguments, runtime, walk_);
 
-  const Program format{own.kind, {}, own.operands, own.fields, own.host_words, walk_};
+  const Program format{own.kind, {}, {}, own.fields, own.host_words, walk_};
   item_size_ = format.item_words();
   const size_t first_set = entries_.size() * (1 + item_size_);
   const size_t words = first_set + (entries_.back().set + 1 - entries_[0].set) * own.host_words;
@@ -197,7 +198,7 @@ Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime, int64_t e
     item_words(item)[Program::kHostWordsWord] =
         first_set + (entries_[item].set - entries_[0].set) * own.host_words;
   }
-  layouts_ = std::vector<Layout>();
+  layouts_ = Recycled<Layout>();
   return {executable_.get(), table_, static_cast<uint32_t>(entries_.size()),
           static_cast<uint32_t>(chunks)};
 }

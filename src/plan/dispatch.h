@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "core/backend.h"
 #include "plan/batch.h"
@@ -57,7 +56,7 @@ class Dispatch {
 
   uint64_t* item_words(size_t item) { return table_.data() + entries_.size() + item * item_size_; }
   std::shared_ptr<const Executable> compile(const Arguments& arguments, Runtime& runtime,
-                                            const Walk& walk) const;
+                                            Walk walk) const;
   void avoid_compiling(const Runtime& runtime, int64_t elements);
   /// Gives the item's chunks.
   uint64_t write_item(const Program& format, size_t item);
@@ -67,18 +66,18 @@ class Dispatch {
   const Batch* batch_;
   int size_class_;
   // By item; the offsets by item and field. A field is its offset plus an address, if it has one.
-  std::vector<Entry> entries_;
-  std::vector<Layout> layouts_;
-  std::vector<uint64_t> offsets_;
+  Recycled<Entry> entries_;
+  Recycled<Layout> layouts_;
+  Recycled<uint64_t> offsets_;
 
   Walk walk_;
   /// While `walk_` is the general one: the one for which it stands in.
   Walk tuned_;
   std::shared_ptr<const Executable> executable_;
-  std::vector<uint64_t> table_;
+  Recycled<uint64_t> table_;
   size_t item_size_ = 0;
   // For each field, the slot's version or the scratch address that it was written for.
-  std::vector<uint64_t> filled_for_;
+  Recycled<uint64_t> filled_for_;
 };
 
 }  // namespace lanewise

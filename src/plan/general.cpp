@@ -14,7 +14,7 @@ constexpr int64_t kMostRows = 1 << 14;
 Layout worst_item(size_t operands) {
   Layout item{.count = kMostElements + 1, .height = 1, .planes = 1, .band = 1};
   for (int d = 0; d < kMostDimensions; ++d)
-    item.add_dimension(d == 0 ? item.count : 1, std::vector<int64_t>(operands, 3), false);
+    item.add_dimension(d == 0 ? item.count : 1, Recycled<int64_t>(operands, 3), false);
   return item;
 }
 

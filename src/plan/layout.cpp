@@ -57,8 +57,8 @@ Access access_of(const Layout& item, int operand, const Walk& walk) {
                                                                        : Access::Gather;
 }
 
-std::vector<Access> common_access(std::span<const Layout> items, int operands, const Walk& walk) {
-  std::vector<Access> common;
+Recycled<Access> common_access(std::span<const Layout> items, int operands, const Walk& walk) {
+  Recycled<Access> common;
   for (int operand = 0; operand < operands; ++operand) {
     common.push_back(items.empty() ? Access::Dense : access_of(items[0], operand, walk));
     for (const Layout& item : items) {
@@ -103,7 +103,7 @@ Dimensions grid_of(const Dimensions& shape, Extents group) {
   return grid;
 }
 
-void Layout::add_dimension(int64_t size, std::vector<int64_t> operand_strides, bool may_merge) {
+void Layout::add_dimension(int64_t size, Recycled<int64_t> operand_strides, bool may_merge) {
   for (size_t k = 0; may_merge && k < operand_strides.size(); ++k) {
     may_merge = operand_strides[k] == strides.back()[k] * sizes.back();
   }
@@ -160,7 +160,7 @@ Layout lay_out(const Dimensions& shape, std::span<const View> operands, const Vi
     const int d = order[i];
     if (shape[d] == 1) continue;
     const bool backward = stride_along(leader, shape.rank(), d) < 0;
-    std::vector<int64_t> strides;
+    Recycled<int64_t> strides;
     for (size_t k = 0; k < operands.size(); ++k) {
       const int64_t stride = stride_along(operands[k], shape.rank(), d);
       item.starts[k] += backward ? (shape[d] - 1) * stride : 0;

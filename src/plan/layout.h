@@ -5,7 +5,6 @@
 #include <array>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "ir/program.h"
 #include "lanewise/tensor.h"
@@ -64,11 +63,11 @@ Order memory_order(const Dimensions& shape, const View* view);
 /// Dimensions count from the innermost. With none, every operand is dense.
 struct Layout {
   int64_t count = 0;
-  std::vector<int64_t> sizes{};
+  Recycled<int64_t> sizes{};
   /// For each dimension, every operand's stride.
-  std::vector<std::vector<int64_t>> strides{};
+  Recycled<Recycled<int64_t>> strides{};
   /// For each operand, the elements from its address to where the walk starts. Empty if all are 0.
-  std::vector<int64_t> starts{};
+  Recycled<int64_t> starts{};
 
   // For a grouped stage: see Program::Cut. `band` is zero unless the stage sums columns.
   int64_t height = 0;
@@ -77,7 +76,7 @@ struct Layout {
 
   int rank() const { return static_cast<int>(sizes.size()); }
   /// Adds a dimension outside the others, or lengthens the last one if every stride allows that.
-  void add_dimension(int64_t size, std::vector<int64_t> operand_strides, bool may_merge);
+  void add_dimension(int64_t size, Recycled<int64_t> operand_strides, bool may_merge);
   bool needs_64_bits() const;
 };
 

@@ -22,7 +22,7 @@ std::string_view verb(Overlap found) {
 
 }  // namespace
 
-void MemoryCheck::plan(const Arguments& arguments, std::vector<Use> uses) {
+void MemoryCheck::plan(const Arguments& arguments, Recycled<Use> uses) {
   uses_ = std::move(uses);
   forget_addresses();
   spans_.resize(arguments.given());
@@ -146,7 +146,7 @@ void MemoryCheck::check_interleaved(const Arguments& arguments) const {
     }
     return;
   }
-  std::vector<Region> regions = written_;
+  Recycled<Region> regions = written_;
   regions.insert(regions.end(), postponed_.begin(), postponed_.end());
   std::vector<PlacedTensor> tensors;
   std::vector<WholeBytes> views;

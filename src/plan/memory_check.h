@@ -6,7 +6,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "plan/arguments.h"
 
@@ -27,7 +26,7 @@ class MemoryCheck {
   };
 
   /// Checks what does not depend on addresses. `uses` is by slot.
-  void plan(const Arguments& arguments, std::vector<Use> uses);
+  void plan(const Arguments& arguments, Recycled<Use> uses);
 
   /// Checks the tensors that have moved since the last time.
   void check(const Arguments& arguments);
@@ -62,17 +61,17 @@ class MemoryCheck {
   bool is_in_place(const Arguments& arguments, const Region& written, const Region& read) const;
 
   // These three are by slot.
-  std::vector<Use> uses_;
-  std::vector<std::vector<Span>> spans_;
+  Recycled<Use> uses_;
+  Recycled<Recycled<Span>> spans_;
   /// Of its addresses when they were last checked.
-  std::vector<uint64_t> versions_;
+  Recycled<uint64_t> versions_;
 
   /// Sorted by where they begin.
-  std::vector<Region> written_;
+  Recycled<Region> written_;
   /// For each of those, the furthest end of it and all before it.
-  std::vector<uint64_t> furthest_ends_;
+  Recycled<uint64_t> furthest_ends_;
   /// Regions that are read, and overlap too many written ones to be tried against each.
-  std::vector<Region> postponed_;
+  Recycled<Region> postponed_;
 };
 
 }  // namespace lanewise

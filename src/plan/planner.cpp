@@ -12,8 +12,8 @@ namespace lanewise {
 namespace {
 
 /// What two schedules must have in common to share a call's totals.
-std::vector<Buffer> totals_of(const Schedule& schedule, bool with_rounds) {
-  std::vector<Buffer> totals;
+Recycled<Buffer> totals_of(const Schedule& schedule, bool with_rounds) {
+  Recycled<Buffer> totals;
   for (Buffer buffer : schedule.buffers) {
     if (buffer.total < 0) continue;
     if (!with_rounds)
@@ -27,6 +27,17 @@ std::vector<Buffer> totals_of(const Schedule& schedule, bool with_rounds) {
 size_t count_recordings(const Kernel::Cache& kernel) {
   const std::scoped_lock lock(setup_mutex());
   return kernel.root->recordings.size();
+}
+
+/// By insertion, since std::stable_sort allocates.
+void sort_by_round(std::span<Dispatch> dispatches) {
+  const auto turn = [](const Dispatch& each) {
+    return std::pair(each.stage().round, each.stage().is_once);
+  };
+  for (auto next = dispatches.begin(); next != dispatches.end(); ++next) {
+    const auto place = std::ranges::upper_bound(dispatches.begin(), next, turn(*next), {}, turn);
+    std::rotate(place, next, next + 1);
+  }
 }
 
 /// Whether all items write one tensor, rather than one each.
@@ -45,6 +56,7 @@ void Plan::State::bind(const Kernel& kernel, const Call& call) {
     runtime_ = &runtime(arguments_.device());
     if (!recall(cache.serial)) {
       const size_t recordings = count_recordings(cache);
+      const bool replaces_none = uses_.empty();
       plan(cache, true);
       // A body is the user's code, and may have given an argument other memory.
       if (count_recordings(cache) != recordings) return bind(kernel, call);
@@ -53,6 +65,7 @@ void Plan::State::bind(const Kernel& kernel, const Call& call) {
       for (Dispatch& each : dispatches_)
         launches_.push_back(each.prepare(arguments_, *runtime_, elements_));
       description_ = wanted_;
+      if (replaces_none) stock_blocks();
     }
   }
   memory_.check(arguments_);
@@ -141,9 +154,7 @@ void Plan::State::plan(Kernel::Cache& kernel, bool dispatches) {
   gather_uses();
   add_items(dispatches);
   scratch_.place();
-  std::ranges::stable_sort(dispatches_, {}, [](const Dispatch& each) {
-    return std::pair(each.stage().round, each.stage().is_once);
-  });
+  sort_by_round(dispatches_);
 }
 
 bool Plan::State::is_gap(const Kernel::Cache& kernel, size_t position) const {
@@ -199,7 +210,7 @@ bool Plan::State::schedule_batches(Kernel::Cache& kernel) {
     if (gaps_in >= 0) throw;
     batches_.clear();
     const int count = std::max(arguments_.given() - arguments_.first_result(), 1);
-    start_results(std::vector<Result>(count, {Scope::element(), DType::Float32}));
+    start_results(Recycled<Result>(count, {Scope::element(), DType::Float32}));
     return false;
   }
 }
@@ -247,8 +258,8 @@ bool Plan::State::is_list(size_t result) const {
 }
 
 /// Describes or checks the totals and the vectors of per-tensor results. The rest go by item.
-void Plan::State::start_results(const std::vector<Result>& results) {
-  results_ = results;
+void Plan::State::start_results(std::span<const Result> results) {
+  results_.assign(results.begin(), results.end());
   const auto items = static_cast<int64_t>(arguments_.items());
   const int64_t stride = 1;
   for (size_t k = 0; k < results_.size(); ++k) {
@@ -346,7 +357,7 @@ void Plan::State::add_items(bool dispatches) {
 }
 
 void Plan::State::plan_memory_check(bool is_derived) {
-  std::vector<MemoryCheck::Use> uses;
+  Recycled<MemoryCheck::Use> uses;
   for (int slot = 0; slot < arguments_.given(); ++slot) {
     const int result = slot - arguments_.first_result();
     const Scope domain = result < 0 || results_.empty() ? Scope() : results_[result].domain;

@@ -7,7 +7,8 @@
 //     dispatch   collects the items of one stage, and makes their table
 //
 // If only addresses and numbers differ from a recent call's, a call skips all that, and refills the
-// tables.
+// tables. A call that is planned anew builds on the memory of the plan that it replaces, through
+// core/recycled.h.
 #pragma once
 
 #include <string>
@@ -24,17 +25,17 @@ struct Planned {
   std::vector<int64_t> description_;
   /// The arguments' new results, while another plan is in use.
   std::vector<Slot> new_results_;
-  std::vector<Batch> batches_;
+  Recycled<Batch> batches_;
   /// By item: its batch, or kGap.
-  std::vector<int> batch_of_;
+  Recycled<int> batch_of_;
   /// The first batch's.
-  std::vector<Result> results_;
+  Recycled<Result> results_;
   std::vector<Use> uses_;
   int64_t elements_ = 0;
   MemoryCheck memory_;
   Scratch scratch_;
-  std::vector<Dispatch> dispatches_;
-  std::vector<Launch> launches_;
+  Recycled<Dispatch> dispatches_;
+  Recycled<Launch> launches_;
 };
 
 class Plan::State : Planned {
@@ -79,7 +80,7 @@ class Plan::State : Planned {
   int batch_for(Kernel::Cache& kernel, size_t position);
   bool schedule_batches(Kernel::Cache& kernel);
   bool batches_agree() const;
-  void start_results(const std::vector<Result>& results);
+  void start_results(std::span<const Result> results);
   void check_results(const Batch& batch) const;
   void gather_uses();
   void add_items(bool dispatches);
@@ -101,7 +102,7 @@ class Plan::State : Planned {
   std::vector<int64_t> wanted_;
   Signature signature_;
   Item item_;
-  std::vector<Part> parts_;
+  Recycled<Part> parts_;
 };
 
 }  // namespace lanewise

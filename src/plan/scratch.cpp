@@ -34,19 +34,18 @@ int64_t band_for(const Dimensions& shape) {
 
 void Scratch::add_regions(Batch& batch) {
   for (const Buffer& buffer : batch.schedule->buffers) {
-    int region = static_cast<int>(regions_.size());
-    if (buffer.total >= 0) {
-      region =
-          totals_.try_emplace({buffer.total, buffer.holds == Holds::Values}, region).first->second;
-    }
-    regions_.resize(std::max<size_t>(regions_.size(), region + 1));
+    const std::pair total(buffer.total, buffer.holds == Holds::Values);
+    const auto shared =
+        buffer.total >= 0 ? std::ranges::find(regions_, total, &Region::total) : regions_.end();
+    const auto region = static_cast<int>(shared - regions_.begin());
+    if (shared == regions_.end()) regions_.push_back({.total = total});
     batch.regions.push_back(region);
     if (buffer.holds == Holds::Values && buffer.to == Scope::call())
       regions_[region].bytes = size_of(buffer.type);
   }
 }
 
-void Scratch::claim(const Batch& batch, const Dimensions& item, std::vector<Part>& parts) {
+void Scratch::claim(const Batch& batch, const Dimensions& item, Recycled<Part>& parts) {
   parts.clear();
   for (size_t k = 0; const Buffer& buffer : batch.schedule->buffers) {
     const Dimensions shape = with_width(item, buffer.width);
@@ -62,7 +61,7 @@ void Scratch::claim(const Batch& batch, const Dimensions& item, std::vector<Part
   }
 }
 
-void Scratch::whole(const Batch& batch, std::vector<Part>& parts) const {
+void Scratch::whole(const Batch& batch, Recycled<Part>& parts) const {
   parts.clear();
   for (const int region : batch.regions) parts.push_back({0, regions_[region].terms});
 }

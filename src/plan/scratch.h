@@ -2,8 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <vector>
+#include <utility>
 
 #include "plan/batch.h"
 #include "plan/layout.h"
@@ -28,9 +27,9 @@ class Scratch {
   /// Sets `batch.regions`. The buffers of a total are the same for every batch.
   void add_regions(Batch& batch);
   /// The part of each buffer for the call's next item.
-  void claim(const Batch& batch, const Dimensions& item, std::vector<Part>& parts);
+  void claim(const Batch& batch, const Dimensions& item, Recycled<Part>& parts);
   /// For a stage that runs once: each buffer, whole.
-  void whole(const Batch& batch, std::vector<Part>& parts) const;
+  void whole(const Batch& batch, Recycled<Part>& parts) const;
 
   /// After the last claim: lays the regions out, one behind the other.
   void place();
@@ -42,11 +41,11 @@ class Scratch {
     uint64_t start = 0;
     uint64_t bytes = 0;
     int64_t terms = 0;
+    /// For a total: its number, and whether the buffer has its values rather than its terms.
+    std::pair<int, bool> total{-1, false};
   };
 
-  std::vector<Region> regions_;
-  /// By a total's number, and whether the buffer has its values rather than its terms.
-  std::map<std::pair<int, bool>, int> totals_;
+  Recycled<Region> regions_;
   uint64_t bytes_ = 0;
 };
 

@@ -24,7 +24,7 @@ constexpr int kDigit = 64;
 int log2_ceil(int64_t n) { return n <= 1 ? 0 : std::bit_width(static_cast<uint64_t>(n - 1)); }
 
 bool is_stored(const Graph& graph, int operand) {
-  for (const Id id : graph.effects()) {
+  for (Id id = 0; id < graph.size(); ++id) {
     if (graph[id].op == Op::Store && std::cmp_equal(graph[id].imm, operand)) return true;
   }
   return false;
@@ -168,7 +168,7 @@ Layout lay_out_rows(const Stage& stage, const Dimensions& shape,
                     int& square_dimension) {
   const int rank = shape.rank();
   const auto strides_along = [&](int axis) {
-    std::vector<int64_t> all;
+    Recycled<int64_t> all;
     for (const Dimensions& each : strides) all.push_back(axis < rank ? each.axis(axis) : 0);
     return all;
   };
@@ -178,11 +178,13 @@ Layout lay_out_rows(const Stage& stage, const Dimensions& shape,
     return is_free || (stage.has_columns ? axis < kMaxRank && (stage.column_axes >> axis & 1) != 0
                                          : axis == 1);
   };
-  std::vector<int> axes;
-  for (int i = 0; i < rank; ++i) {
-    if (const int axis = is_free ? rank - 1 - order[i] : i; axis > 0) axes.push_back(axis);
+  Recycled<int> axes;
+  for (const bool in_plane : {true, false}) {
+    for (int i = 0; i < rank; ++i) {
+      const int axis = is_free ? rank - 1 - order[i] : i;
+      if (axis > 0 && is_in_plane(axis) == in_plane) axes.push_back(axis);
+    }
   }
-  std::ranges::stable_partition(axes, is_in_plane);
 
   Layout item{.count = count_of(shape.span()).value_or(0), .height = 1, .planes = 1};
   if (stage.has_columns) item.band = band_for(shape);

@@ -58,8 +58,8 @@ Layout lay_out_flat(const Arguments& arguments, std::span<const Field> operands,
   const auto is_whole = [](const Field& field) { return field.window.is_all(); };
   if (std::ranges::all_of(operands, is_whole)) return lay_out(shape, views, leader);
 
-  std::vector<Dimensions> strides(views.size(), Dimensions(shape.rank(), 0));
-  std::vector<int64_t> starts;
+  Recycled<Dimensions> strides(views.size(), Dimensions(shape.rank(), 0));
+  Recycled<int64_t> starts;
   for (size_t k = 0; k < views.size(); ++k) {
     for (int d = 0; d < shape.rank(); ++d) strides[k][d] = stride_along(views[k], shape.rank(), d);
     starts.push_back(enter(operands[k].window, strides[k]));
@@ -150,8 +150,8 @@ Visit::Visit(const Arguments& arguments, const Batch& batch, const Stage& stage,
   const GroupedOperands tensors(arguments, schedule, item, walked);
   const bool is_fold = stage.folds >= 0;
   Dimensions shape = is_fold ? grid_of(walked, schedule.buffers[stage.folds].to.extents) : walked;
-  std::vector<Dimensions> strides;
-  std::vector<int64_t> starts(operands.size());
+  Recycled<Dimensions> strides;
+  Recycled<int64_t> starts(operands.size());
   for (size_t k = 0; k < operands.size(); ++k) {
     strides.push_back(is_fold ? tensors.strides_in_fold(operands[k], shape, starts[k])
                               : tensors.strides(operands[k], starts[k]));

@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/recycled.h"
 #include "core/text.h"
 #include "ir/graph.h"
 #include "lanewise/error.h"
@@ -48,7 +49,7 @@ struct ArgumentType {
 /// All that a kernel may know of one item of a call. One schedule serves every item that has it.
 struct Signature {
   /// By slot: the kernel's tensors, its scalars, skip_if, and then the places of `out`.
-  std::vector<ArgumentType> types;
+  Recycled<ArgumentType> types;
   DType accumulator = DType::Float32;
   /// The item's dimensions, but no more than the kernel's axes can tell apart.
   int rank = 0;

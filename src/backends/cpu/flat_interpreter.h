@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "backends/cpu/machine.h"
 
@@ -53,7 +52,7 @@ class FlatInterpreter {
   Machine machine_;
   std::byte* lanes_;
   Share* shares_;
-  std::vector<uint64_t> patch_;
+  Recycled<uint64_t> patch_;
 
   const uint64_t* item_ = nullptr;
   uint64_t chunk_ = 0;

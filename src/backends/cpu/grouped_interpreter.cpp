@@ -87,13 +87,12 @@ GroupedInterpreter::GroupedInterpreter(const GroupedRoutine& routine, const Laun
 }
 
 void GroupedInterpreter::run(uint32_t first_chunk, uint32_t end_chunk) {
-  const int64_t tasks_in_chunk = kWorkgroup / program_.walk.units.threads;
   for (size_t item = item_of(launch_, first_chunk); first_chunk < end_chunk; ++item) {
     const auto start = static_cast<uint32_t>(launch_.table[item]);
-    const uint32_t end = item + 1 == launch_.items
-                             ? end_chunk
-                             : std::min<uint32_t>(end_chunk, launch_.table[item + 1]);
-    if (begin_item(item)) {
+    const uint32_t next = item + 1 == launch_.items ? launch_.chunks : launch_.table[item + 1];
+    const uint32_t end = std::min(end_chunk, next);
+    if (next > start && begin_item(item)) {
+      const int64_t tasks_in_chunk = pieces(item_[Program::kCountWord], next - start);
       run_tasks((first_chunk - start) * tasks_in_chunk,
                 std::min<int64_t>((end - start) * tasks_in_chunk, item_[Program::kCountWord]));
     }

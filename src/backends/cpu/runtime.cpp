@@ -5,6 +5,7 @@
 #include <cstring>
 #include <exception>
 #include <mutex>
+#include <utility>
 #include <variant>
 
 #include "backends/cpu/flat_interpreter.h"
@@ -125,6 +126,23 @@ class CpuRuntime : public Runtime {
   }
   void synchronize(Stream /*stream*/) override {}
 
+  // How a GPU's threads share the work would cost a kernel for every few lengths of a row. What is
+  // left is still true of the items: in particular, threads x vectors x vector bound a resident
+  // unit.
+  void simplify(Walk& walk) const override {
+    constexpr int kUsualBound = 1 << 14;
+    const Units given = walk.units;
+    const int bound = std::max(given.threads * given.vectors * walk.vector, kUsualBound);
+    std::ranges::replace_if(
+        walk.access, [](Access access) { return access != Access::Dense; }, Access::Gather);
+    walk.vector = 1;
+    walk.single = false;
+    walk.units = {.extents = given.extents,
+                  .vectors = bound,
+                  .is_resident = given.is_resident,
+                  .square_dimension = given.square_dimension};
+  }
+
   std::shared_ptr<const Executable> compile(const Program& program) override {
     auto compiled = std::make_shared<Compiled>(program);
     compiled->routine(current_target());
@@ -133,8 +151,11 @@ class CpuRuntime : public Runtime {
 
   void submit(Stream /*stream*/, const Work& work) override {
     const size_t bytes = work.scratch_bytes;
-    if (scratch().size() * sizeof(uint64_t) < bytes) scratch().resize(bytes / sizeof(uint64_t) + 1);
-    work.fill(reinterpret_cast<uintptr_t>(scratch().data()));
+    // Taken away meanwhile: a caller's pool may give this thread another call while it waits.
+    std::vector<uint64_t>& kept = scratch();
+    std::vector<uint64_t> memory = std::exchange(kept, {});
+    if (memory.size() * sizeof(uint64_t) < bytes) memory.resize(bytes / sizeof(uint64_t) + 1);
+    work.fill(reinterpret_cast<uintptr_t>(memory.data()));
     // The target may have changed, and a kernel that it refuses must be met before the first write.
     const Target target = current_target();
     for (const Launch& launch : work.launches) compiled_of(launch).routine(target);
@@ -146,6 +167,7 @@ class CpuRuntime : public Runtime {
         run<GroupedInterpreter>(std::get<GroupedRoutine>(routine), launch);
       }
     }
+    kept = std::move(memory);
   }
   size_t scratch_bytes() override { return scratch().capacity() * sizeof(uint64_t); }
 
