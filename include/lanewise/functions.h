@@ -1,5 +1,5 @@
 // The element-wise functions on tensors and lists. value.h has them for kernels, and says what they
-// give.
+// give. lanewise.h leaves this header out, since after it `auto f = lanewise::sqrt` is ambiguous.
 #pragma once
 
 #include <string_view>

@@ -1,4 +1,4 @@
-// All of lanewise.
+// The usual headers of lanewise.
 #pragma once
 
 #include "lanewise/activations.h"
@@ -8,7 +8,6 @@
 #include "lanewise/device.h"
 #include "lanewise/dtype.h"
 #include "lanewise/error.h"
-#include "lanewise/functions.h"
 #include "lanewise/kernel.h"
 #include "lanewise/layers.h"
 #include "lanewise/norm.h"

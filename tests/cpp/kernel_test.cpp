@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "every_device.h"
+#include "lanewise/functions.h"
 
 namespace {
 

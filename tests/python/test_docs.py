@@ -157,6 +157,7 @@ def test_an_example_that_needs_a_host_is_in_its_test(file, code):
 
 CPP = """
 #include <lanewise/catalogue.h>
+#include <lanewise/functions.h>
 #include <lanewise/lanewise.h>
 #include <iostream>
 using namespace lanewise;

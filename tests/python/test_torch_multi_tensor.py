@@ -105,3 +105,10 @@ def test_fused_adam_clears_gradients_as_told(set_grad_none):
     param.grad = torch.ones(2)
     lt.FusedAdam([param], set_grad_none=set_grad_none).zero_grad()
     assert param.grad is None if set_grad_none else param.grad.tolist() == [0, 0]
+
+
+def test_a_result_of_tensors_that_differ_in_shape_is_flat(torch_device):
+    x = torch.arange(6.0, device=torch_device)
+    add = lw.kernel(lambda a, b: a + b)
+    lists = [[x.view(3, 2).T, x.view(2, 3)], [x, x.view(2, 3)]]
+    assert_identical(multi_tensor_applier(add, None, lists), [2 * x, 2 * x.view(2, 3)])

@@ -11,6 +11,7 @@ import torch
 import lanewise as lw
 from lanewise import _core
 from lanewise.torch._optimizer import number
+from lanewise.torch._support import in_memory_order
 
 TensorLists = Sequence[Sequence[torch.Tensor]]
 Flag = torch.Tensor | None
@@ -37,7 +38,19 @@ def _apply(kernel: lw.Kernel, noop_flag: Flag, lists: TensorLists, *args: Any, *
     lists = _lists(name, lists, max(len(lists), inputs))
     scalars = dict(zip(kernel._scalars, args, strict=False))
     out = tuple(lists[inputs:]) or None
-    return kernel._call_by_size(*lists[:inputs], **scalars, **named, out=out, skip_if=noop_flag)
+    results = kernel._call_by_size(*lists[:inputs], **scalars, **named, out=out, skip_if=noop_flag)
+    # Here, unlike with `by_size`, a result of tensors that differ in shape is flat.
+    differs = [len({x.shape for x in item}) > 1 for item in zip(*lists, strict=True)]
+
+    def flattened(result: Any) -> Any:
+        if isinstance(result, tuple):
+            return tuple(map(flattened, result))
+        if not isinstance(result, list):
+            return result
+        pairs = zip(result, differs, strict=True)
+        return [in_memory_order(x).view(-1) if is_flat else x for x, is_flat in pairs]
+
+    return flattened(results) if any(differs) else results
 
 
 class MultiTensorApply:
