@@ -12,7 +12,10 @@ namespace {
 // A shelf holds blocks of one size, a power of two. Larger ones go straight to the heap.
 constexpr size_t kSmallest = 32;
 constexpr size_t kShelfBytes = 32 << 10;
-#if defined(__SANITIZE_ADDRESS__)
+#if !defined(__has_feature)
+#define __has_feature(name) 0
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
 constexpr size_t kShelves = 0;  // the sanitizer must see each block's true size and life
 #else
 constexpr size_t kShelves = 10;

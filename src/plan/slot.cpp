@@ -16,6 +16,15 @@ struct Header {
   uint8_t unused = 0;
 };
 
+/// Out of line, since the usual case would pay for its registers.
+[[gnu::noinline]] void end_with(Recycled<int64_t>& descriptions, size_t at, int64_t header,
+                                const View& view) {
+  const size_t rank = std::max<int>(view.rank, 0);
+  descriptions.resize(at + 1 + 2 * rank);
+  descriptions[at] = header;
+  std::copy_n(view.strides, rank, std::copy_n(view.shape, rank, descriptions.data() + at + 1));
+}
+
 }  // namespace
 
 // An optimizer's step runs this for every tensor, so the usual case only compares.
@@ -34,12 +43,9 @@ inline bool Slot::take_entry(Scalar::Form form, const View& view, uint64_t word)
   if (!same) {
     check_enum(view.dtype, kDTypeCount, "has a dtype that");
     check_enum(form, static_cast<int>(Scalar::Form::Tensor) + 1, "has a form that");
-    descriptions_.resize(cursor_);
-    descriptions_.push_back(header);
-    descriptions_.insert(descriptions_.end(), view.shape, view.shape + rank);
-    descriptions_.insert(descriptions_.end(), view.strides, view.strides + rank);
-    starts_.resize(size_);
-    starts_.push_back(cursor_);
+    end_with(descriptions_, cursor_, header, view);
+    starts_.resize(size_ + 1);
+    starts_[size_] = cursor_;
     words_.resize(size_ + 1);
   }
   set_word(size_++, word);
