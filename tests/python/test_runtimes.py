@@ -17,7 +17,7 @@ RUNTIMES = {
     "cuda": ["libcuda.so.1"],
     "hip": ["libamdhip64.so.6", "libamdhip64.so.7"],
     "sycl": ["libsycl.so.8", "libsycl.so.9"],
-    "vulkan": ["libvulkan.so.1"],
+    "vulkan": ["libvulkan.so.1", "libvulkan.so"],
 }
 
 EVERY_DEVICE_WORKS = """
