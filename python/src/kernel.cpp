@@ -80,6 +80,8 @@ class PythonKernel : public Callable {
     if (!call.out.is_none() || !call.skip_if.is_none()) {
       fail("takes no out= or skip_if= inside a kernel");
     }
+    if (kernel_.definition().by_size)
+      fail("matches by size, which it cannot do inside another kernel; share a plain function");
     nb::list values;
     for (const nb::handle argument : call.arguments) values.append(for_body(to_value(argument)));
     return self.attr("_run_body")(values);

@@ -16,17 +16,23 @@
 namespace lanewise {
 namespace {
 
-/// The same memory as unsigned words, which every device copies bit for bit. An axis along which
-/// `model` repeats has one element.
+/// The other half of a row's last byte is then no element, and a write zeroes it.
+bool ends_within_a_byte(const Tensor& tensor) {
+  return is_nibble(tensor.dtype()) && (tensor.shape().empty() || tensor.shape().back() % 2 != 0);
+}
+
+/// The same memory as unsigned words, which every device copies bit for bit; or as nibbles, if
+/// whole bytes would be too much. An axis along which `model` repeats has one element.
 Tensor as_words(const Tensor& tensor, const Tensor& model) {
   constexpr std::array kWords{DType::UInt8, DType::UInt16, DType::UInt32, DType::UInt64};
   const WholeBytes bytes(tensor.view());
-  const View view = bytes.view();
+  const View view = ends_within_a_byte(tensor) ? tensor.view() : bytes.view();
   Shape shape(view.shape, view.shape + view.rank);
   for (size_t d = 0; d < shape.size(); ++d) {
     if (model.strides()[d] == 0) shape[d] = 1;
   }
-  const DType word = kWords[std::countr_zero<unsigned>(size_of(view.dtype))];
+  const DType word =
+      is_nibble(view.dtype) ? view.dtype : kWords[std::countr_zero<unsigned>(size_of(view.dtype))];
   return {view.data, word, shape, {view.strides, view.strides + view.rank}, view.device};
 }
 
@@ -77,7 +83,7 @@ Tensor room_for(const Tensor& tensor, const Shape& strides, Device device) {
 
 /// One of the two is on the host, and `to` has the strides of `from` without gaps.
 void transfer(Tensor from, const Tensor& to, Stream stream) {
-  if (!has_strides(from, to.strides())) {
+  if (!has_strides(from, to.strides()) || ends_within_a_byte(from)) {
     synchronize(to.device().is_host() ? from.device() : to.device(), stream);
     const Tensor gathered = room_for(from, to.strides(), from.device());
     copy_within_device(from, gathered);
@@ -116,6 +122,7 @@ void check_copy(const Tensor& x, const Tensor& out) {
 
 Tensor Tensor::to(Device device, Stream stream) const {
   if (device == device_ || !present_) return *this;
+  if (data_ == nullptr && size() > 0) throw ValueError("to: x has no memory");
   if (!device.is_host() && !device_.is_host()) return to(Device(), stream).to(device);
   Tensor copy = room_for(*this, without_gaps(*this), device);
   if (size() > 0) transfer(*this, copy, stream);

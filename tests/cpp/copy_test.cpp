@@ -44,6 +44,10 @@ TEST_P(Copies, RefuseABadDestinationAndWriteNothing) {
   constexpr lw::DType kFloat = lw::DType::Float32;
   EXPECT_EQ(into({}), "copy_to: out is missing, but must be a tensor");
   EXPECT_EQ(into({static_cast<void*>(nullptr), kFloat, {4}}), "copy_to: out has no memory");
+  if (!x.device().is_host()) {
+    const lw::Tensor hollow(static_cast<void*>(nullptr), kFloat, {4});
+    EXPECT_EQ(refusal([&] { hollow.to(x.device()); }), "to: x has no memory");
+  }
   EXPECT_EQ(into({host.data(), kFloat, {1, 4}}),
             "copy_to: out has shape (1, 4), but x has shape (4,)");
   EXPECT_EQ(into({host.data(), lw::DType::Int32, {4}}),

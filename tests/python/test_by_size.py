@@ -153,3 +153,10 @@ def test_a_raised_flag_skips_the_next_call_but_not_its_own(device, dtype):
         double(x, flag=flag, out=x, skip_if=skip_if)
         assert (np.asarray(x[0]) == -factor).all() and (np.asarray(x[1]) == factor).all()
         assert (np.asarray(flag), np.asarray(other)) == (1, 0)
+
+
+def test_another_kernel_cannot_make_it_broadcast():
+    inner = lw.kernel(lambda x, y: x + y, by_size=True)
+    outer = lw.kernel(lambda x, y: inner(x, y))
+    with pytest.raises(TypeError, match="cannot do inside another kernel"):
+        outer(torch.ones(4, 1), torch.ones(4))

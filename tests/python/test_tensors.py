@@ -323,3 +323,14 @@ def test_autograd_learns_of_a_copy():
         x.copy_to(torch.zeros(2, requires_grad=True))
     with pytest.raises(TypeError, match="copy_to: out is a list"):
         x.copy_to([out])
+
+
+@pytest.mark.parametrize(("shape", "last"), [([3], [0x21, 0x03]), ([], [0x01, 0xFF])])
+def test_a_copy_of_an_odd_row_of_nibbles_leaves_its_neighbour_behind(device, shape, last):
+    def nibbles(x):
+        return lw.asarray(x.view(torch.float4_e2m1fn_x2)).as_strided(shape, [1] * len(shape))
+
+    source = torch.tensor([0x21, 0x43], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    out = torch.full([2], 0xFF, dtype=torch.uint8)
+    lw.asarray(source, device=device).as_strided(shape, [1] * len(shape)).copy_to(nibbles(out))
+    assert out.tolist() == last
