@@ -88,8 +88,8 @@ def test_a_kernel_takes_dense_tensors_of_one_size(torch_device):
     [
         (lambda x: [[x]], "tensor_lists has 1 lists, but needs 2"),
         (lambda x: [[x], [x, x]], r"tensor_lists\[1\] has 2 tensors, but tensor_lists\[0\] has 1"),
-        (lambda x: [[x, torch.ones(1)], [x, x]], r"out\[1\] has 6 elements, but x\[1\] has 1"),
-        (lambda x: [[torch.ones(2, 4)[:, :3]], [x]], r"x\[0\] has gaps"),
+        (lambda x: [[x, torch.ones(1)], [x, x]], r"tensor_lists\[1\]\[1\] has 6 elements, but"),
+        (lambda x: [[torch.ones(2, 4)[:, :3]], [x]], r"tensor_lists\[0\]\[0\] has gaps"),
     ],
 )
 def test_bad_lists_are_named_and_nothing_is_written(make, message):
@@ -97,6 +97,28 @@ def test_bad_lists_are_named_and_nothing_is_written(make, message):
     with pytest.raises(ValueError, match="multi_tensor_scale: " + message):
         multi_tensor_applier(lt.multi_tensor_scale, None, make(x), 2)
     assert x.tolist() == [1] * 6
+
+
+@pytest.mark.parametrize(
+    ("op", "count", "arguments"),
+    [
+        (lt.multi_tensor_axpby, 3, (1, 1, -1)),
+        (lt.multi_tensor_adam, 4, (0.1, 0.8, 0.9, 1e-3, 1, 0, 1, 0.2)),
+        (axpy, 3, (2,)),
+        (lw.kernel(lambda x: (x + 1, x + 2)), 3, ()),
+    ],
+)
+def test_each_list_is_named_by_its_place(op, count, arguments):
+    for k in range(count):
+        lists = [[torch.ones(6), torch.ones(6)] for _ in range(count)]
+        place = rf"tensor_lists\[{k}\]\[1\]"
+        for bad, message in (
+            (torch.ones(5), rf"{place} has 5 elements, but tensor_lists|but {place} has 5$"),
+            (torch.ones(2, 4)[:, :3], f"^{op.__name__}: {place} has gaps"),
+        ):
+            lists[k][1] = bad
+            with pytest.raises(ValueError, match=message):
+                multi_tensor_applier(op, None, lists, *arguments)
 
 
 @pytest.mark.parametrize("set_grad_none", [True, False])

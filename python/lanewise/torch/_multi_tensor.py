@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +33,20 @@ def _lists(name: str, given: TensorLists, count: int) -> list[list[torch.Tensor]
     return lists
 
 
+@contextlib.contextmanager
+def _naming_places(name: str, labels: Sequence[str]) -> Iterator[None]:
+    """Rewords the refusals of matching by size, which know the lists by a kernel's `labels`."""
+    try:
+        yield
+    except ValueError as error:
+        message = str(error).partition(": ")[2]
+        if not re.search("elements, but|its place must have one shape", message):
+            raise
+        places = {label: f"tensor_lists[{k}]" for k, label in enumerate(labels)}
+        message = re.sub(r"(\S+)(?=\[\d+\] )", lambda x: places.get(x[1], x[1]), message)
+        raise ValueError(f"{name}: {message}") from None
+
+
 def _apply(kernel: lw.Kernel, noop_flag: Flag, lists: TensorLists, *args: Any, **named: Any) -> Any:
     name, inputs = kernel.__name__, len(kernel._tensors)
     if len(args) > len(kernel._scalars):
@@ -38,7 +54,12 @@ def _apply(kernel: lw.Kernel, noop_flag: Flag, lists: TensorLists, *args: Any, *
     lists = _lists(name, lists, max(len(lists), inputs))
     scalars = dict(zip(kernel._scalars, args, strict=False))
     out = tuple(lists[inputs:]) or None
-    results = kernel._call_by_size(*lists[:inputs], **scalars, **named, out=out, skip_if=noop_flag)
+    count = len(lists) - inputs
+    outs = ["out"] if count == 1 else [f"out[{k}]" for k in range(count)]
+    with _naming_places(name, [*kernel._tensors, *outs]):
+        results = kernel._call_by_size(
+            *lists[:inputs], **scalars, **named, out=out, skip_if=noop_flag
+        )
     # Here, unlike with `by_size`, a result of tensors that differ in shape is flat.
     differs = [len({x.shape for x in item}) > 1 for item in zip(*lists, strict=True)]
 
@@ -113,7 +134,8 @@ def multi_tensor_scale(
 ) -> None:
     """[x, out]: out = x * scale. Sets the flag if an x is not finite."""
     x, out = _lists("multi_tensor_scale", tensor_lists, 2)
-    _scale(x, scale=number(scale), noop_flag=noop_flag, out=out)
+    with _naming_places("multi_tensor_scale", ("x", "out")):
+        _scale(x, scale=number(scale), noop_flag=noop_flag, out=out)
 
 
 def multi_tensor_axpby(
@@ -129,7 +151,8 @@ def multi_tensor_axpby(
         raise ValueError(f"multi_tensor_axpby: arg_to_check is {arg_to_check}, not -1, 0 or 1")
     x, y, out = _lists("multi_tensor_axpby", tensor_lists, 3)
     checks = {"checks_x": arg_to_check != 1, "checks_y": arg_to_check != 0}
-    _axpby(x, y, a=number(a), b=number(b), **checks, noop_flag=noop_flag, out=out)
+    with _naming_places("multi_tensor_axpby", ("x", "y", "out")):
+        _axpby(x, y, a=number(a), b=number(b), **checks, noop_flag=noop_flag, out=out)
 
 
 def multi_tensor_l2norm(
@@ -174,5 +197,6 @@ def multi_tensor_adam(
     scalars = float(step) - 1, *numbers, bool(mode), False, bool(bias_correction)
     # The count is a number here, so it goes with the hyperparameters. The other state is absent.
     lists = _core.Lists([params, grads, mean, square, [], [], [], []], [len(params)])
-    _threads.adam.run(lists, [(x,) for x in scalars], _PLAIN, found_inf=noop_flag)
+    with _naming_places("multi_tensor_adam", ("grads", "params", "exp_avg", "exp_avg_sq")):
+        _threads.adam.run(lists, [(x,) for x in scalars], _PLAIN, found_inf=noop_flag)
     torch.autograd.graph.increment_version([*params, *mean, *square])
