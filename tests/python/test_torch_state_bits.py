@@ -311,6 +311,20 @@ def test_a_file_that_bitsandbytes_wrote_resumes_as_it_did(torch_device, name):
         assert error.norm() < (0.2 if name == "Lion" else 0.04) * move.float().norm()
 
 
+@pytest.mark.parametrize("momenta", [(0.9, 0, 0, 0.9), (0, 0, 0, 0.9), (0, 0.9, 0.9, 0.9)])
+def test_sgd_resumes_wherever_a_schedule_has_taken_its_momentum(torch_device, momenta):
+    whole, fresh = (make("SGD", torch_device, nesterov=False) for _ in range(2))
+    for step, momentum in enumerate(momenta):
+        whole.param_groups[0]["momentum"] = momentum
+        if step == 1:
+            resume(fresh, save(whole))
+        elif step > 1:
+            fresh.param_groups[0]["momentum"] = momentum
+        for optimizer in [whole, fresh][: step + 1]:
+            train(optimizer, [step])
+    assert_identical(parameters_of(fresh), parameters_of(whole))
+
+
 def edited(key, change):
     return lambda state: state.update({key: change(state[key])})
 

@@ -57,10 +57,23 @@ class AdamW(_BuiltIn, torch.optim.AdamW, rule="adamw"):
     """torch.optim.AdamW as one fused step."""
 
 
+#: SGD's buffer, plain or in 8 bits.
+_BUFFER = ("momentum_buffer", "momentum_buffer_codes", "momentum_buffer_scales")
+
+
 class SGD(_BuiltIn, torch.optim.SGD, rule="sgd"):
     """torch.optim.SGD as one fused step."""
 
-    _optional_state = ("momentum_buffer", "momentum_started")
+    _optional_state = (*_BUFFER, "momentum_started")
+
+    def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
+        super().__init__(params, *args, **kwargs)
+        super()._check_state_bits()
+
+    def _check_state_bits(self) -> None:
+        """Only the constructor asks for momentum. A schedule or a checkpoint may take it away."""
+        if any("momentum_buffer" in self._layout().keys(group) for group in self.param_groups):
+            super()._check_state_bits()
 
     def _make_state(self, group: Group, params: list[torch.Tensor], made: list[Made]) -> None:
         """PyTorch has no flag: there, a buffer that exists has started."""
@@ -79,8 +92,8 @@ class SGD(_BuiltIn, torch.optim.SGD, rule="sgd"):
             if "momentum_started" in state:
                 state = saved["state"][name] = dict(state)
                 if not state.pop("momentum_started"):
-                    for suffix in "", "_codes", "_scales":
-                        state.pop(f"momentum_buffer{suffix}", None)
+                    for key in _BUFFER:
+                        state.pop(key, None)
         return saved
 
 
