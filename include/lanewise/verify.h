@@ -94,8 +94,9 @@ enum class Function : uint8_t {
   NanToNum,  // a = nan, b = posinf; -inf gives the type's lowest value
   Copysign,  // a = the second operand, which a sweep varies
   Pow,       // the same
+  Sqrt,
 };
-inline constexpr int kFunctionCount = 33;
+inline constexpr int kFunctionCount = 34;
 
 std::string_view name(Function function);
 

@@ -68,6 +68,7 @@ def test_the_quick_sweep_passes(verify, device):
     assert coverage == ["exhaustive", "thinned", "sampled"]
     assert ("gelu/float64" in by_name) == has_float64(device)
     assert 0.5 < by_name["exp/float32"]["worst"][0]["error"] <= 3
+    assert {"sqrt/float32", "pinned/sqrt/float32/thinned"} <= by_name.keys()
     assert by_name["pinned/gelu/bfloat16"]["digest"] is not None
     assert by_name["cast/int32/float32/nearest_even"]["implementation"] == "hardware"
     assert by_name["cast/int32/float32/stochastic"]["implementation"] == "portable"

@@ -164,3 +164,8 @@
 {"pinned/pow/float32/thinned", 0xD98FDCB5A0B273FA},
 {"pinned/pow/float32", 0xF1FE6ACE013EE5B4},
 {"pinned/pow/float64/thinned", 0xF92F648B538257AE},
+{"pinned/sqrt/float16", 0x2FD9B21CD4EA6E11},
+{"pinned/sqrt/bfloat16", 0x30168A54A60AD1BF},
+{"pinned/sqrt/float32/thinned", 0x97E8E52703F4DF95},
+{"pinned/sqrt/float32", 0x0A83CA01161B53AC},
+{"pinned/sqrt/float64/thinned", 0x105B14F7DAFC5AAA},

@@ -15,7 +15,9 @@ double exact_value(Function function, float x, float a, float b);
 double ulp_bound(Function function, DType type);
 
 /// Whether the call's `a` is a second operand.
-constexpr bool is_binary(Function function) { return function >= Function::Copysign; }
+constexpr bool is_binary(Function function) {
+  return function == Function::Copysign || function == Function::Pow;
+}
 
 /// Whether its negative tail may fade out. The others keep their bound down to the subnormals.
 constexpr bool may_fade(Function function) { return function <= Function::Erf; }

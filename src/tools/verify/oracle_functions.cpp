@@ -55,6 +55,7 @@ constexpr std::array<Facts, kFunctionCount> kFacts{{
     {"nan_to_num", 0},
     {"copysign", 0},
     {"pow", 4},
+    {"sqrt", 0},
 }};
 
 const Facts& facts_of(Function function) {
@@ -144,6 +145,8 @@ T apply(Function function, T x, T a, T b) {
     case Function::NanToNum: return nan_to_num(x, a, b);
     case Function::Copysign: return std::copysign(x, a);
     case Function::Pow: return std::pow(x, a);
+    // A wider root of a double would round twice.
+    case Function::Sqrt: return std::sqrt(static_cast<double>(x));
   }
   throw std::invalid_argument("evaluate: unknown function");
 }
