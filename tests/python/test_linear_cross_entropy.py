@@ -165,3 +165,18 @@ def test_bad_input_is_named(change, message):
     given = {"hidden": hidden, "weight": weight, "bias": bias, "target": target} | change
     with pytest.raises((TypeError, ValueError), match=f"cross_entropy: {message}"):
         lt.linear_cross_entropy(**given)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_weight_of_no_classes(torch_device, reduction):
+    hidden, weight = torch.ones(2, 4), torch.ones(0, 4)
+    for target in torch.tensor([-100, 0]), torch.tensor([-100, -100]):
+        given = hidden.to(torch_device), weight.to(torch_device), None, target.to(torch_device)
+        if target[1] == 0:
+            with pytest.raises(IndexError, match="out of bounds"):
+                theirs(hidden, weight, None, target, reduction=reduction)
+            with pytest.raises(IndexError, match=r"linear_cross_entropy: target .* no classes"):
+                ours(*given, reduction=reduction)
+        else:
+            expected = theirs(hidden, weight, None, target, reduction=reduction)
+            assert_close(ours(*given, reduction=reduction).cpu(), expected, equal_nan=True)
