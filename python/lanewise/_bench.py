@@ -94,6 +94,8 @@ def _run(arguments: argparse.Namespace) -> int:
     size = arguments.size
     if size is None:
         size = min(_core.bench_size(device) for device in devices)
+    elif size.bit_length() > 63:  # the core checks those that it can take
+        raise ValueError(f"bench: size is {size}, but must be a power of two up to {2**28}")
     columns = [_measure(device, chosen, size) for device in devices]
     if arguments.json:
         results = [dataclasses.asdict(result) for column in columns for result in column]

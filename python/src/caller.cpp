@@ -80,6 +80,15 @@ void refuse_tracers() {
   }
 }
 
+/// Whether it is one of the arguments, or an entry of one.
+bool is_among(nb::handle object, std::span<const nb::object> arguments) {
+  const auto is_it = [&](nb::handle entry) { return entry.is(object); };
+  return std::ranges::any_of(arguments, [&](const nb::object& argument) {
+    return is_sequence(argument) ? std::any_of(argument.begin(), argument.end(), is_it)
+                                 : is_it(argument);
+  });
+}
+
 /// Each keyword and each layer of Python is a good part of a small call's time.
 nb::object torch_empty(const View& elements, nb::handle model, const View& of_model) {
   static const nb::handle empty_like = nb::getattr(torch(), "empty_like").release();
@@ -101,12 +110,7 @@ nb::object torch_empty(const View& elements, nb::handle model, const View& of_mo
 
 /// A gradient that PyTorch knows to be zero has no memory, so it can only be read.
 View Caller::zeros_for(nb::handle object) {
-  const auto holds_it = [&](const nb::object& argument) {
-    const auto is_it = [&](nb::handle entry) { return entry.is(object); };
-    return is_sequence(argument) ? std::any_of(argument.begin(), argument.end(), is_it)
-                                 : is_it(argument);
-  };
-  if (std::ranges::any_of(written_, holds_it)) throw ValueError("has no memory");
+  if (is_among(object, written_)) throw ValueError("has no memory");
   const nb::object zeros = call_python(interop().attr("zeros_in_memory"), object);
   View view = other_view(lists_.emplace_front(List{this, zeros, nullptr, 0}).kept);
   view.writable = false;
@@ -135,6 +139,12 @@ View Caller::other_view(nb::handle object) {
     return nb::cast<const Described&>(object).view();
   } else {
     view = imported_.emplace_front(to_tensor(object)).view();
+    // A view of such an array is of a packed copy.
+    if (is_nibble(view.dtype) && is_numpy(object) && is_among(object, written_)) {
+      throw ValueError(
+          "is a NumPy array of float4_e2m1fn, which is not packed, so it cannot be written; use "
+          "lanewise.empty");
+    }
   }
   if (!first_.is_valid()) first_ = object;
   if (object.is(first_)) first_view_ = view;

@@ -97,7 +97,7 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("device", &Tensor::device)
       .def("as_strided", &Tensor::as_strided, "shape"_a, "strides"_a, "offset"_a = 0,
            "Another view of the same memory. Strides and offset count elements.")
-      .def("copy_to", copy_to, "out"_a,
+      .def("copy_to", copy_to, "out"_a.none(),
            "Copies into any library's tensor of this shape and dtype, on any device, and gives it.")
       .def("numpy", to_numpy,
            "A view on the CPU. A copy from any other device, or of packed elements.")

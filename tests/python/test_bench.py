@@ -77,7 +77,12 @@ def test_devices_stand_side_by_side(device, capsys):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [(["nothing"], "matches none"), (["--size=100"], "power of two")]
+    ("arguments", "message"),
+    [
+        (["nothing"], "matches none"),
+        (["--size=100"], "power of two"),
+        ([f"--size={2**63}"], f"bench: size is {2**63}, but must be a power of two up to"),
+    ],
 )
 def test_bad_arguments_are_named(arguments, message, capsys):
     assert main(["bench", "--device", "cpu", *arguments]) == 2

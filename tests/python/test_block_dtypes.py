@@ -247,8 +247,13 @@ def test_ml_dtypes_arrays():
     scales = lw.cast(abs(x), E8M0)
     assert_same_bits(scales, abs(x).astype(ml_dtypes.float8_e8m0fnu))
     assert np.shares_memory(lw.asarray(scales).numpy(), scales)
-    with pytest.raises(ValueError, match="cast: out is read-only"):
+    cause = "is a NumPy array of float4_e2m1fn, which is not packed"
+    with pytest.raises(ValueError, match=f"cast: out {cause}"):
         lw.cast(x, FP4, out=codes)
+    with pytest.raises(ValueError, match=rf"cast: out\[0\] {cause}"):
+        lw.cast([x], FP4, out=[codes])
+    with pytest.raises(ValueError, match=f"copy_to: out {cause}"):
+        lw.asarray(codes).copy_to(codes)
 
 
 def test_a_compiled_graph_has_the_same_codes():

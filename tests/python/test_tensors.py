@@ -323,6 +323,8 @@ def test_autograd_learns_of_a_copy():
         x.copy_to(torch.zeros(2, requires_grad=True))
     with pytest.raises(TypeError, match="copy_to: out is a list"):
         x.copy_to([out])
+    with pytest.raises(TypeError, match="copy_to: out is a NoneType, but must be a tensor"):
+        x.copy_to(None)
 
 
 @pytest.mark.parametrize(("shape", "last"), [([3], [0x21, 0x03]), ([], [0x01, 0xFF])])
