@@ -72,32 +72,34 @@ void Dispatch::add(const Arguments& arguments, const Item& item, size_t set, Lay
   layouts_.push_back(std::move(layout));
 }
 
-Program Dispatch::program() const {
+Program Dispatch::program(Walk walk) const {
   Program program = stage_->program;
-  program.walk = walk_;
+  program.walk = std::move(walk);
   return program;
+}
+
+/// Null if it has not been compiled.
+std::shared_ptr<const Executable> Dispatch::find(const Runtime& runtime, Walk walk) const {
+  runtime.simplify(walk);
+  const std::scoped_lock lock(setup_mutex());
+  const auto known = stage_->compiled.find({&runtime, walk});
+  return known == stage_->compiled.end() ? nullptr : known->second;
 }
 
 std::shared_ptr<const Executable> Dispatch::compile(const Arguments& arguments, Runtime& runtime,
                                                     Walk walk) const {
+  std::shared_ptr<const Executable> executable = find(runtime, walk);
+  if (executable != nullptr) return executable;
   runtime.simplify(walk);
-  auto& compiled = stage_->compiled;
-  std::unique_lock lock(setup_mutex());
-  if (const auto known = compiled.find({&runtime, walk}); known != compiled.end())
-    return known->second;
-  lock.unlock();
-
-  Program program = stage_->program;
-  program.walk = walk;
-  std::shared_ptr<const Executable> executable;
   try {
-    executable = runtime.compile(program);
+    executable = runtime.compile(program(walk));
   } catch (const NeedsFloat64&) {
     refuse_float64(arguments);
   } catch (const ValueError& error) {
     arguments.fail<ValueError>(error.what());
   }
-  lock.lock();
+  const std::scoped_lock lock(setup_mutex());
+  auto& compiled = stage_->compiled;
   std::erase_if(compiled, [](const auto& entry) { return entry.first.first->is_closed(); });
   return compiled[{&runtime, walk}] = executable;
 }
@@ -108,18 +110,16 @@ void Dispatch::compile_ahead(const Arguments& arguments, Runtime& runtime) const
     compile(arguments, runtime, *general);
 }
 
-/// Takes the general walk, if that has been compiled ahead and the tuned one has not.
-void Dispatch::avoid_compiling(const Runtime& runtime, int64_t elements) {
+/// Takes the general walk, if that has been compiled ahead and suits the items. Null otherwise.
+std::shared_ptr<const Executable> Dispatch::take_general(const Runtime& runtime, int64_t elements) {
   const std::scoped_lock lock(setup_mutex());
-  const Walk* general = nullptr;
-  for (const auto& [key, executable] : stage_->compiled) {
-    if (key.first != &runtime) continue;
-    if (key.second == walk_) return;
-    if (key.second.is_general) general = &key.second;
-  }
-  if (general == nullptr || !suits_general_walk(*stage_, layouts_, elements)) return;
-  tuned_ = walk_;
-  walk_ = *general;
+  const auto general = std::ranges::find_if(stage_->compiled, [&](const auto& entry) {
+    return entry.first.first == &runtime && entry.first.second.is_general;
+  });
+  if (general == stage_->compiled.end() || !suits_general_walk(*stage_, layouts_, elements))
+    return nullptr;
+  tuned_ = std::exchange(walk_, general->first.second);
+  return general->second;
 }
 
 void Dispatch::write_layout(const Program& format, size_t item) {
@@ -175,8 +175,9 @@ Launch Dispatch::prepare(const Arguments& arguments, Runtime& runtime, int64_t e
     }
   }
   walk_.single = entries_.size() == 1;
-  avoid_compiling(runtime, elements);
-  executable_ = compile(arguments, runtime, walk_);
+  executable_ = find(runtime, walk_);
+  if (executable_ == nullptr) executable_ = take_general(runtime, elements);
+  if (executable_ == nullptr) executable_ = compile(arguments, runtime, walk_);
 
   const Program format{own.kind, {}, {}, own.fields, own.host_words, walk_};
   item_size_ = format.item_words();

@@ -41,7 +41,7 @@ class Dispatch {
   Launch prepare(const Arguments& arguments, Runtime& runtime, int64_t elements);
   /// Compiles the kernel that is tuned to these items, and the general one.
   void compile_ahead(const Arguments& arguments, Runtime& runtime) const;
-  Program program() const;
+  Program program() const { return program(walk_); }
 
   /// Writes this call's addresses and numbers into the table. `address` is the scratch memory's.
   void fill(const Arguments& arguments, const Scratch& scratch, uint64_t address);
@@ -55,9 +55,11 @@ class Dispatch {
   };
 
   uint64_t* item_words(size_t item) { return table_.data() + entries_.size() + item * item_size_; }
+  Program program(Walk walk) const;
+  std::shared_ptr<const Executable> find(const Runtime& runtime, Walk walk) const;
   std::shared_ptr<const Executable> compile(const Arguments& arguments, Runtime& runtime,
                                             Walk walk) const;
-  void avoid_compiling(const Runtime& runtime, int64_t elements);
+  std::shared_ptr<const Executable> take_general(const Runtime& runtime, int64_t elements);
   /// Gives the item's chunks.
   uint64_t write_item(const Program& format, size_t item);
   void write_layout(const Program& format, size_t item);
