@@ -21,22 +21,22 @@ namespace lanewise {
 // up, bitcast or cast.
 enum class Op : uint8_t {
   // Leaves.
-  Constant,  // imm: its bits
+  Constant,
   IndexLow,  // the two halves of the element's index in memory order
   IndexHigh,
 
   // Leaves of a trace, which the schedule replaces.
-  Argument,  // imm: the slot
+  Argument,
   Position,  // the tensor's place in its list
-  Index,     // imm: the axis, or kLinear. The element's logical index
-  Size,      // imm: the axis
+  Index,     // the element's logical index
+  Size,      // the length of an axis
   Each,      // no value: its scope and width say what a reduction takes one term from
 
   // Leaves of a program.
-  Load,      // imm: the operand
-  Offset,    // imm: an operand without memory, whose strides compute an index
-  Field,     // imm: which of the item's fields in the table
-  HostWord,  // imm: which of the words that the host has computed
+  Load,
+  Offset,    // an index, from the strides of an operand without memory
+  Field,     // one of the item's fields in the table
+  HostWord,  // one of the words that the host has computed
   Chunk,     // the chunk's index in its item
   Code,      // each of 0 to 255, while a lookup table is filled
 
@@ -68,22 +68,21 @@ enum class Op : uint8_t {
   Read,     // (address)
 
   // Named nodes, which lowering expands unless the back end claims them.
-  Cast,  // (x, noise); imm: see cast_spec
-  Call,  // imm: the Function
+  Cast,  // (x, noise)
+  Call,  // a function of src/math
 
-  // Parts of the last axis, which the schedule moves to the leaves. imm: in a recording, which part
-  // of which partition; in a trace, which window.
+  // Parts of the last axis, which the schedule moves to the leaves.
   Part,    // (x): its elements in the window
   Splice,  // (base, x): base, but with x in the window
 
   // Reductions, whose own scope is what they reduce to. In a trace the second operand is an Each.
-  Request,  // (x); imm: which of a recording's requests. It becomes the next two, given the shapes
-  Sum,      // (x); imm, over a whole list: its number among such reductions, in every signature
+  Request,  // (x). It becomes the next two, given the shapes
+  Sum,      // (x)
   Largest,  // the same. In a program it takes unsigned integers
 
   // Effects.
   Skip,   // (condition): nothing else happens
-  Store,  // (x); imm: the operand
+  Store,  // (x)
   Raise,  // (address, value, condition): written if the condition holds for any element, or row
   Write,  // (address, value, condition): once for each chunk
 };
@@ -95,24 +94,16 @@ constexpr bool is_reduction(Op op) { return op >= Op::Request && op <= Op::Large
 constexpr bool is_effect(Op op) { return op >= Op::Skip; }
 constexpr bool is_narrow(DType type) { return type != DType::Bool && size_of(type) < 4; }
 
-/// In an Index's imm: all axes together, in row-major order.
+// What a Node::imm may hold. See there.
 inline constexpr uint64_t kLinear = 1 << 8;
-
-/// Once parts are lowered, a leaf's imm has above this the number of the window that it reads.
 inline constexpr int kWindowShift = 40;
-
-// Marks in an imm. Each keeps its node apart from the plain one, and changes no value.
-
-/// A Mul by one, through which no gradient passes.
 inline constexpr uint64_t kDetached = 1;
-/// A Select whose first choice is seldom taken, and is worth a branch.
 inline constexpr uint64_t kSeldom = 1;
-/// A Cast for which the verifier asks the device's bare instruction.
 inline constexpr uint64_t kUncorrected = 1 << 16;
+inline constexpr int kTieShift = 8;
+
 /// Which operand of a clamp gets the gradient where x equals a bound.
 enum class Tie : uint8_t { Both, X, Bound };
-/// A Call has its Tie above its function, so that a relu and a clamp of one value stay two.
-inline constexpr int kTieShift = 8;
 
 using Id = int;
 inline constexpr Id kNone = -1;
@@ -121,7 +112,33 @@ struct Node {
   Op op;
   DType type;
   std::array<Id, 3> in{kNone, kNone, kNone};
-  /// What Op says of it, and the marks above.
+  /// A number whose meaning depends on `op`, and otherwise zero. Nodes merge only if it is equal.
+  ///
+  ///   Constant      its bits
+  ///   Argument      the slot. With kAddressOf (schedule/schedule.h) the host reads the tensor's
+  ///                 address, rather than a number. In a function that codegen/correct.cpp expands
+  ///                 alone: which operand of the call
+  ///   Index         the axis, counted from the last; or kLinear, for all axes in row-major order.
+  ///                 In a recording: kLinear, or the body's own axis as an int32 in the upper half
+  ///   Size          the axis, counted from the last
+  ///   Load, Offset  the program's operand
+  ///   Store         the same; in the host's graph, which word
+  ///   Field         which field
+  ///   HostWord      which word
+  ///   Cast          the rounding and the saturation, as cast_imm packs them. kUncorrected asks for
+  ///                 the device's bare instruction, for the verifier
+  ///   Call          the Function. From kTieShift up its Tie, so that a relu and a clamp of one
+  ///                 value stay two
+  ///   Part, Splice  in a recording, partition * kMostParts + part (trace/parts.cpp); in a trace,
+  ///                 which of its windows
+  ///   Request       which of the recording's requests
+  ///   Sum, Largest  over a whole list: its number among such reductions, the same in every
+  ///                 signature. Lowering parts shifts that up, and counts the windows below it. A
+  ///                 Sum of backends/cpu/shortcut.cpp has a mark that keeps it from merging
+  ///   Mul           kDetached for a product with one, through which no gradient passes
+  ///   Select        kSeldom if its first choice is seldom taken, and so is worth a branch
+  ///
+  /// Once parts are lowered, a leaf has from kWindowShift up the number of the window it reads.
   uint64_t imm = 0;
   /// Given for a leaf, a reduction and a Store. Graph::add works it out for the others.
   Scope scope{};

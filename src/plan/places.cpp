@@ -1,5 +1,6 @@
 // A Results may outlive the tensors of `out`, so it holds copies. A copy allocates its shape unless
-// it goes over an earlier one, and so each thread keeps the last few for that.
+// it goes over an earlier one, and so each thread keeps the last few for that. Blocks from
+// core/recycled.h cannot serve: Results and Tensor show callers plain std::vectors.
 #include "plan/places.h"
 
 #include <algorithm>

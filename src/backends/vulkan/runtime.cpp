@@ -83,6 +83,9 @@ std::string VulkanRuntime::description() const {
               context_.enabled.shaderFloat64 ? "; " : ", no float64; ", describe(target_.flaws));
 }
 
+// A tensor may outlive `close`, and names its device only by an index. While `ranges_` counts one,
+// no newly adopted device gets that index, so a call on the tensor is refused rather than run
+// there.
 std::shared_ptr<void> VulkanRuntime::share(Memory::Ranges::iterator range) {
   ++ranges_;
   const std::shared_ptr<void> users(reinterpret_cast<void*>(range->first), [this, range](void*) {
@@ -128,6 +131,8 @@ BufferOffset VulkanRuntime::locate(const void* address, VkDeviceSize bytes) {
 
 Stream VulkanRuntime::start_recording(VkCommandBuffer commands) {
   const Lock held = lock();
+  // Numbers above kCompileOnly tell the planner that a stream records, and none is given out twice.
+  // An address could come again, and an ended recording's stream would then write into another's.
   static std::atomic<uint64_t> last = kCompileOnly;
   const Stream stream{reinterpret_cast<void*>(++last)};
   recordings_.emplace(stream.handle, Recorded{commands});
