@@ -133,19 +133,20 @@ def test_a_shared_gradient_is_summed_before_it_is_rounded(torch_device):
         assert torch.equal(found, torch.full_like(bias, 2000 // bias.numel()))
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 2)])
 @pytest.mark.parametrize("kind", ["scalar", "0-d", "broadcast"])
-def test_an_unused_item_adds_nothing_to_a_shared_gradient(torch_device, kind):
-    xs = [
-        torch.full((1, 2), value, device=torch_device, requires_grad=True) for value in (2.0, 0.0)
-    ]
-    gain = torch.ones((2,) if kind == "broadcast" else (), device=torch_device, requires_grad=True)
+def test_an_unused_item_adds_nothing_to_a_shared_gradient(torch_device, kind, shape):
+    xs = [torch.full(shape, value, device=torch_device, requires_grad=True) for value in (2.0, 0.0)]
+    gain = torch.ones(
+        shape[-1] if kind == "broadcast" else (), device=torch_device, requires_grad=True
+    )
     body = (
         (lambda x, *, gain: lw.log(x) * gain)
         if kind == "scalar"
         else lambda x, gain: lw.log(x) * gain
     )
     lw.kernel(body)(xs, gain=gain)[0].sum().backward()
-    assert_close(gain.grad.sum().item(), 2 * np.log(2).item(), rtol=1e-6, atol=0)
+    assert_close(gain.grad.sum().item(), shape[-1] * np.log(2).item(), rtol=1e-6, atol=0)
     assert xs[1].grad is None
 
 
@@ -158,9 +159,13 @@ def test_noise_is_the_forwards_whatever_a_hook_does_to_saved_tensors(torch_devic
         )
 
     x = torch.ones(9, 8, device=torch_device).T.requires_grad_()
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
-        y = dropout(x, seed=1)
-    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+    for hooks in (
+        torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x),
+        torch.autograd.graph.save_on_cpu(pin_memory=True),
+    ):
+        with hooks:
+            y = dropout(x, seed=1)
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], 2 * y)
 
 
 def test_a_body_runs_once_for_every_kind_of_call(torch_device):
@@ -174,13 +179,20 @@ def test_a_body_runs_once_for_every_kind_of_call(torch_device):
     assert y.tolist() == torch.autograd.grad(y.sum(), x)[0].tolist() == [2] * 3
 
 
-def test_a_body_reads_its_globals_anew_for_other_dtypes():
+def test_a_body_reads_its_globals_anew_for_other_dtypes(torch_device):
     """The rule of docs/kernels.md."""
     inner = lw.kernel(lambda x: x * 2)
     outer = lw.kernel(lambda x: inner(x))
-    assert outer(F32([1])) == 2
+    x = torch.ones(1, device=torch_device)
+    assert outer(x) == 2
     inner = lw.kernel(lambda x: x * 3)
-    assert (outer(F32([1])), outer(np.float64([1]))) == (2, 3)
+    assert (outer(x), outer(x.double())) == (2, 3)
+
+
+def test_a_body_can_branch_on_pytorchs_dtypes(torch_device):
+    kernel = lw.kernel(lambda x: x + 2 * (x.dtype == torch.bfloat16) + 4 * (x.dtype == "bfloat16"))
+    x = torch.ones(1, device=torch_device)
+    assert (kernel(x.bfloat16()).item(), kernel(x).item()) == (7, 1)
 
 
 @pytest.mark.parametrize(
@@ -196,24 +208,26 @@ def test_a_body_reads_its_globals_anew_for_other_dtypes():
         ),
     ],
 )
-def test_a_twin_under_autograd_refuses_before_it_writes(torch_device, second, message):
+@pytest.mark.parametrize("twin", ["relu_", "sigmoid_"])
+def test_a_twin_under_autograd_refuses_before_it_writes(torch_device, twin, second, message):
     a = torch.tensor([-1.0, 2], device=torch_device, requires_grad=True) * 1
-    with pytest.raises(ValueError, match=f"sigmoid_: {message}" if "[" in message else message):
-        lw.sigmoid_([a, second(a)])
+    with pytest.raises(ValueError, match=f"{twin}: {message}" if "[" in message else message):
+        getattr(lw, twin)([a, second(a)])
     assert a.tolist() == [-1, 2]
 
 
-def test_a_kernel_of_64_parameters_has_gradients(torch_device):
+@pytest.mark.parametrize("count", [63, 64])
+def test_a_kernel_of_the_most_parameters_has_gradients(torch_device, count):
     def body(*xs):
         return sum(k * x * x for k, x in enumerate(xs))
 
     body.__signature__ = inspect.Signature(
-        [inspect.Parameter(f"x{k}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for k in range(64)]
+        [inspect.Parameter(f"x{k}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for k in range(count)]
     )
-    xs = [leaf(2, torch_device, seed=k) for k in range(64)]
+    xs = [leaf(2, torch_device, seed=k) for k in range(count)]
     first = torch.autograd.grad(lw.kernel(body)(*xs).sum(), xs, create_graph=True)
     assert_close(first, [2 * k * x for k, x in enumerate(xs)])
-    assert torch.autograd.grad(sum(first).sum(), xs)[63].tolist() == [126, 126]
+    assert torch.autograd.grad(sum(first).sum(), xs)[-1].tolist() == [2 * (count - 1)] * 2
 
 
 def test_gradients_that_pytorch_itself_makes(torch_device):

@@ -212,7 +212,7 @@ class Reversed(torch.autograd.Function):
     "change",
     [
         {"step": lambda z: z.clamp(-0.5, 0.5)},
-        {"step": lambda z: z + torch.arange(VOCABULARY)},
+        {"step": lambda z: z + torch.arange(VOCABULARY, device=z.device)},
         {"step": lambda z: torch.tanh(torch.tanh(z * 3) * 2)},
         {"step": lambda z: 5 * torch.tanh(z.float() / 0.5)},
         {"step": lambda z: z * -2},
@@ -221,8 +221,8 @@ class Reversed(torch.autograd.Function):
     ],
     ids=["clamp", "bias", "two caps", "scale and cap", "negated", "in place", "z-loss"],
 )
-def test_a_step_between_the_head_and_the_loss_is_kept(change, when):
-    theirs = Stepping(tiny("llama").config)
+def test_a_step_between_the_head_and_the_loss_is_kept(change, when, torch_device):
+    theirs = Stepping(tiny("llama").config).to(torch_device)
     ours = copy.deepcopy(theirs)
     if when == "after":
         assert "linear_cross_entropy" in lt.fuse(ours).fused
@@ -230,7 +230,7 @@ def test_a_step_between_the_head_and_the_loss_is_kept(change, when):
         vars(model).update(change)
     if when == "before":
         lt.fuse(ours)
-    assert_trains_as(ours, theirs, batch())
+    assert_trains_as(ours, theirs, batch(torch_device))
 
 
 def test_a_function_of_the_logits_keeps_its_gradient_or_raises():
@@ -274,14 +274,14 @@ def test_an_option_of_a_users_loss_function_is_not_dropped():
 @pytest.mark.parametrize(
     "name", ["lm_head", "norm", "act_fn", "up_proj", "k_norm", "q_proj", "post_attention_layernorm"]
 )
-def test_a_hook_sees_and_changes_what_it_did(name, when):
-    ours, theirs = pair("qwen3")
+def test_a_hook_sees_and_changes_what_it_did(name, when, torch_device):
+    ours, theirs = pair("qwen3", torch_device)
     name = next(each for each, _ in ours.named_modules() if f".{each}".endswith(f".{name}"))
     for model in ours, theirs:
         model.get_submodule(name).register_forward_hook(lambda m, x, y: y.roll(1, -1))
     if when == "before":
         lt.fuse(ours)
-    assert_trains_as(ours, theirs, batch())
+    assert_trains_as(ours, theirs, batch(torch_device))
 
 
 def test_attributes_that_are_set_during_a_forward_stay():
@@ -314,8 +314,8 @@ def test_a_patch_of_every_linear_layer_reaches_the_head(monkeypatch):
     assert_trains_as(model, unfused, batch())
 
 
-def test_each_model_and_each_copy_keeps_to_itself():
-    (ours, theirs), inputs = pair(), batch()
+def test_each_model_and_each_copy_keeps_to_itself(torch_device):
+    (ours, theirs), inputs = pair(device=torch_device), batch(torch_device)
     before = loss_and_gradients(ours, inputs)
     assert not our_steps(theirs, inputs)
     twin, other = copy.deepcopy(ours), copy.deepcopy(theirs)

@@ -32,6 +32,14 @@ def test_each_of_many_columns_is_a_tensor():
     assert (matrix == 1).all()
 
 
+@pytest.mark.parametrize("count", [8000, 80_000])
+def test_many_interleaved_views_change_in_place(device, count):
+    """Each is a[:, i, ::2]. Comparing every pair of the most would take minutes."""
+    a = put(np.full((2, count, 4), -1, np.float32), device)
+    lw.relu_([a.as_strided((2, 2), (4 * count, 2), 4 * i) for i in range(count)])
+    assert (a.numpy() == [0, -1, 0, -1]).all()
+
+
 def test_too_long_a_list_is_refused():
     x = np.ones(1, np.float32)
     with pytest.raises(ValueError, match="relu: x has 16777217 items, but the limit is 16777216"):

@@ -180,6 +180,9 @@ def test_a_bad_scale_that_quantize_does_not_wait_for_decodes_to_nan(device):
         given = [put(np.array(v), device) for v in (scale, zero_point)]
         q = lw.quantize(x, *given, "int8")
         np.testing.assert_array_equal(lw.dequantize(q).numpy(), values)
+        # New codes have a good scale, and no code for NaN.
+        gates = np.nan_to_num(np.round(256 / (1 + np.exp(-values))) / 256)
+        np.testing.assert_array_equal(lw.dequantize(lw.sigmoid(q)).numpy(), gates)
     rows = put(np.tile(np.array([0, 3, -3], np.float32), (6, 1)), device)
     q = lw.quantize(rows, *(put(v[:, None], device) for v in (scales, zero_points)), "int8")
     assert q.codes.numpy()[:4].tolist() == [[1, 3, -1], [1, 127, -128], [1, -1, 3], [1, 1, 1]]
