@@ -5,7 +5,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "autograd.h"
-#include "blocks.h"
 #include "callable.h"
 #include "formula.h"
 #include "launch.h"
@@ -54,7 +53,8 @@ nb::handle operand_for(const ops::Parameter& parameter, nb::handle object) {
 class PythonFunction : public Callable {
  public:
   PythonFunction(const ops::Entry& operation, bool in_place)
-      : Callable(text(operation.name, in_place ? "_" : ""), parameters_of(operation, in_place),
+      : Callable(text(operation.public_name(), in_place ? "_" : ""),
+                 parameters_of(operation, in_place),
                  std::min(operation.positional, operation.parameters.size()),
                  "positional arguments", "others"),
         operation(operation),
@@ -78,7 +78,6 @@ class PythonFunction : public Callable {
       if (std::optional<nb::object> result = turn_to_pytorch(self, call)) return *result;
     }
     if (operation.results != ops::kSomeResults) return launch(variant, call);
-    refuse_codes(variant, call);
     return lanewise::launch(call.kernel, call.arguments, call.out, Py_None);
   }
 
@@ -168,17 +167,6 @@ class PythonFunction : public Callable {
     if (parameter.kind == Kind::Tensor) return caller.tensors(object);
     const Argument argument = caller.argument(object, operation.name, parameter.name);
     return parameter.kind == Kind::Seed ? ops::as_seed(argument) : argument;
-  }
-
-  /// A kernel's launch would take them, but without the layer's checks of shapes.
-  void refuse_codes(const ops::Variant& variant, const KernelCall& call) const {
-    const auto check = [&](nb::handle object, std::string_view label) {
-      if (has_codes(object) || has_blocks(object))
-        fail(label, " is quantized; dequantize it, or call ", name(), " inside a kernel");
-    };
-    for (size_t k = 0; const size_t place : variant.places())
-      check(call.arguments[k++], operation.parameters[place].name);
-    check(call.out, "out");
   }
 
   /// A place for each result, or none.
@@ -294,7 +282,7 @@ void bind_functions(nb::module_& module) {
   module.def("function_names", [] {
     std::vector<std::string> names;
     for (const ops::Entry& entry : ops::all()) {
-      if (entry.is_public) names.emplace_back(entry.name);
+      if (entry.part_of.empty()) names.emplace_back(entry.name);
       if (entry.has_twin) names.push_back(text(entry.name, "_"));
     }
     return names;

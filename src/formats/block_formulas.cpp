@@ -193,7 +193,9 @@ Value dequantize(const BlockValues& given, const BlockFormat& format) {
                      " tensor_scale");
   }
 
-  const bool is_loaded = given.scales.parameter() >= 0 && block != kRow;
+  const int slot = given.scales.parameter();
+  if (slot >= 0 && block == kRow) Trace::current().by_row.push_back(slot);
+  const bool is_loaded = slot >= 0 && block != kRow;
   const Value scale = cast(is_loaded ? per_block(given.scales, block) : given.scales, Float32);
   const Value code = cast(given.codes, Float32);
   Value product = code * scale;

@@ -3,6 +3,7 @@
 #include <forward_list>
 
 #include "formats/blocks.h"
+#include "formats/quantized.h"
 #include "schedule/kernel_cache.h"
 
 namespace lanewise {
@@ -42,8 +43,9 @@ const Kernel& variant_of(const Kernel& kernel, std::span<const Input> inputs) {
     coded.emplace_back(input.slot, with_layout(input.list[0].format(), kPlain));
     key += text(input.slot, " is ", describe(coded.back().second), ";");
   }
-  return *find_or_make(kernel.cache()->variants, key,
-                       [&] { return Kernel(define_variant(kernel.definition(), coded)); });
+  return *find_or_make(kernel.cache()->variants, key, [&] {
+    return make_variant(kernel, define_variant(kernel.definition(), coded));
+  });
 }
 
 void check_formats(const Definition& kernel, const Input& input) {

@@ -122,7 +122,9 @@ Kernel variant_of(const Kernel& kernel, const Pattern& pattern) {
   auto& variants = kernel.cache()->variants;
   const auto known = variants.find(pattern);
   if (known != variants.end()) return known->second;
-  return variants.emplace(pattern, define_variant(kernel.definition(), pattern)).first->second;
+  return variants
+      .emplace(pattern, make_variant(kernel, define_variant(kernel.definition(), pattern)))
+      .first->second;
 }
 
 /// A body cannot see the places of its results, so their dtypes are checked here.
@@ -201,6 +203,12 @@ Results run(const Kernel& kernel, std::span<const Operand> arguments, std::span<
   std::ranges::transform(out, places.begin(), [](const Operand& o) { return o.values.tensors(); });
   return kernel(std::span(values).first(arguments.size()), std::span(places).first(out.size()),
                 options);
+}
+
+Kernel make_variant(const Kernel& kernel, Definition definition) {
+  Kernel variant(std::move(definition));
+  variant.cache()->fits = kernel.cache()->fits;
+  return variant;
 }
 
 size_t added_tensors(std::span<const Operand> arguments, std::span<const Operand> out) {

@@ -75,30 +75,24 @@ Results nan_to_num(Tensors x, const Argument& nan, const Argument& posinf, const
   return run({x, nan, posinf, neginf}, options);
 }
 
-#define LANEWISE_OF_X(name)                                    \
-  Results name(Tensors x, const Options& options) {            \
-    static const Kernel& run = detail::built_in_kernel(#name); \
-    return run({x}, options);                                  \
-  }
-
-LANEWISE_OF_X(sign)
-LANEWISE_OF_X(sqrt)
-LANEWISE_OF_X(rsqrt)
-LANEWISE_OF_X(exp)
-LANEWISE_OF_X(exp2)
-LANEWISE_OF_X(expm1)
-LANEWISE_OF_X(log)
-LANEWISE_OF_X(log2)
-LANEWISE_OF_X(log1p)
-LANEWISE_OF_X(sin)
-LANEWISE_OF_X(cos)
-LANEWISE_OF_X(erf)
-LANEWISE_OF_X(isnan)
-LANEWISE_OF_X(isinf)
-LANEWISE_OF_X(isfinite)
-LANEWISE_OF_X(round)
-LANEWISE_OF_X(floor)
-LANEWISE_OF_X(ceil)
-LANEWISE_OF_X(trunc)
+LANEWISE_ON_X(sign)
+LANEWISE_ON_X(sqrt)
+LANEWISE_ON_X(rsqrt)
+LANEWISE_ON_X(exp)
+LANEWISE_ON_X(exp2)
+LANEWISE_ON_X(expm1)
+LANEWISE_ON_X(log)
+LANEWISE_ON_X(log2)
+LANEWISE_ON_X(log1p)
+LANEWISE_ON_X(sin)
+LANEWISE_ON_X(cos)
+LANEWISE_ON_X(erf)
+LANEWISE_ON_X(isnan)
+LANEWISE_ON_X(isinf)
+LANEWISE_ON_X(isfinite)
+LANEWISE_ON_X(round)
+LANEWISE_ON_X(floor)
+LANEWISE_ON_X(ceil)
+LANEWISE_ON_X(trunc)
 
 }  // namespace lanewise

@@ -103,12 +103,12 @@ Results bitcast(Tensors x, DType dtype, const Options& options) {
 }
 
 Results join_words(const Argument& high, const Argument& low, const Options& options) {
-  static const Kernel& run = ops::find("join_words").with().kernel();
+  static const Kernel& run = detail::built_in_kernel("join_words");
   return run({high, low}, options);
 }
 
 Results split_words(Tensors x, Tensors high, Tensors low, const Options& options) {
-  static const Kernel& run = ops::find("split_words").with().kernel();
+  static const Kernel& run = detail::built_in_kernel("split_words");
   if (options.out) throw ValueError("split_words: has two results, so out must be a pair");
   return run(std::array{Argument(x)}, std::array{high, low}, options);
 }

@@ -141,11 +141,11 @@ std::vector<ops::Operation> ops::losses() {
              return summarize(in[0], in[1], in[2], in[3], in[4]);
            },
        .results = kSomeResults,
-       .is_public = false},
+       .part_of = "cross_entropy"},
       {.name = "cross_entropy_of_runs",
        .doc = "The loss, from those.",
-       .parameters = {{"target", Tensor},
-                      {"peak", Tensor},
+       .parameters = {{.name = "target", .kind = Tensor, .fit = Fit::PerRow},
+                      {"logits", Tensor},  // their peaks, by the name that the caller knows
                       {"mass", Tensor},
                       {"picked", Tensor},
                       {"gap", Tensor, kNoValue},
@@ -157,7 +157,7 @@ std::vector<ops::Operation> ops::losses() {
            [](auto in, const Choices& choices) {
              return std::vector{join(in[0], in.subspan(1, 5), in[6], in[7], choices[0])};
            },
-       .is_public = false},
+       .part_of = "cross_entropy"},
   };
 }
 

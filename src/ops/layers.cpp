@@ -151,7 +151,7 @@ std::vector<ops::Operation> ops::layers() {
 
 Results rms_norm(Tensors x, Tensors weight, const Argument& eps, const RmsNormOptions& own,
                  const Options& options) {
-  static const Kernel& run = ops::find("rms_norm").with().kernel();
+  static const Kernel& run = detail::built_in_kernel("rms_norm");
   const Argument arguments[] = {x, weight, own.residual, eps, ops::without_zero(own.offset)};
   const Tensors out[] = {options.out, own.sum};
   return run(arguments, std::span(out).first(own.residual || own.sum ? 2 : 1), options);
@@ -159,21 +159,16 @@ Results rms_norm(Tensors x, Tensors weight, const Argument& eps, const RmsNormOp
 
 Results layer_norm(Tensors x, Tensors weight, Tensors bias, const Argument& eps,
                    const Options& options) {
-  static const Kernel& run = ops::find("layer_norm").with().kernel();
+  static const Kernel& run = detail::built_in_kernel("layer_norm");
   return run({x, weight, bias, eps}, options);
 }
 
-#define LANEWISE_OF_X(name)                                      \
-  Results name(Tensors x, const Options& options) {              \
-    static const Kernel& run = ops::find(#name).with().kernel(); \
-    return run({x}, options);                                    \
-  }
-LANEWISE_OF_X(softmax)
-LANEWISE_OF_X(log_softmax)
-LANEWISE_OF_X(logsumexp)
+LANEWISE_ON_X(softmax)
+LANEWISE_ON_X(log_softmax)
+LANEWISE_ON_X(logsumexp)
 
 Results swiglu(Tensors gate, Tensors up, const Options& options) {
-  static const Kernel& run = ops::find("swiglu").with().kernel();
+  static const Kernel& run = detail::built_in_kernel("swiglu");
   return run({gate, up}, options);
 }
 

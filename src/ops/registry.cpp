@@ -69,14 +69,14 @@ Variant::Variant(const Operation& operation, const Choices& choices)
       kernel_(definition()) {
   const auto has_fit = [](const Parameter& each) { return each.fit != Fit::Any; };
   if (std::ranges::any_of(operation.parameters, has_fit)) {
-    for (const size_t place : places_)
+    for (const size_t place : std::span(places_).first(kernel_.definition().tensors.size()))
       kernel_.cache()->fits.push_back(operation.parameters[place].fit);
   }
   if (operation.has_twin) twin_.emplace(assigning(definition()));
 }
 
 Definition Variant::definition() const {
-  Definition made{std::string(operation_.name), {}, {}, {}};
+  Definition made{std::string(operation_.public_name()), {}, {}, {}};
   for (const size_t place : places_) {
     const Parameter& parameter = operation_.parameters[place];
     (parameter.kind < Kind::Scalar ? made.tensors : made.scalars).emplace_back(parameter.name);

@@ -13,6 +13,7 @@
 #include <variant>
 #include <vector>
 
+#include "lanewise/functions.h"
 #include "lanewise/quantized.h"
 #include "plan/fit.h"
 
@@ -95,8 +96,11 @@ struct Operation {
   bool is_timed = false;
   /// In Python, the parameters after these go by keyword.
   size_t positional = kMaxParameters;
-  /// If not, it is a step of a function that is made of several.
-  bool is_public = true;
+  /// For a private step of a function that is made of several: that function.
+  std::string_view part_of{};
+
+  /// What its errors open with.
+  std::string_view public_name() const { return part_of.empty() ? name : part_of; }
 
   /// How new codes are quantized, if the range decides that.
   std::optional<Quantization> fixed_quantization(DType dtype) const;
@@ -175,5 +179,12 @@ Formula formula(Function function) {
     return body(values);
   };
 }
+
+/// Defines the form on tensors of an operation that takes only `x`.
+#define LANEWISE_ON_X(name)                                    \
+  Results name(Tensors x, const Options& options) {            \
+    static const Kernel& run = detail::built_in_kernel(#name); \
+    return run({x}, options);                                  \
+  }
 
 }  // namespace lanewise::ops

@@ -11,7 +11,8 @@ enum class Fit : uint8_t {
   Row,    // as wide as the first, and broadcast to it
   Table,  // as wide as the table before it, no wider than the first, and otherwise broadcast to the
           // first
-  PerRow,  // that of the first, but one element wide
+  PerRow,  // that of the first, but one element wide. The caller gave it without that axis; if it
+           // is itself the first, `out` too
 };
 
 }  // namespace lanewise

@@ -88,6 +88,10 @@ void Item::read(const Arguments& arguments, size_t at, const Recording& recordin
     if (arguments[slot].size() == 0 || recording.blocks.contains(slot)) continue;
     const View view = arguments.entry(slot, position).view;
     if (!view.present()) continue;
+    if (width_of(view) != 1 && std::ranges::count(recording.by_row, slot) > 0) {
+      arguments.fail<ValueError>(arguments.label(slot, position), " has shape ", shape_of(view),
+                                 ", but scales by row need a last axis of size 1");
+    }
     const auto fits = [&](const View& earlier) {
       Dimensions both;
       return kernel.broadcasts && !kernel.by_size
@@ -182,7 +186,7 @@ void Item::check_fits(const Arguments& arguments) const {
     arguments.fail<ValueError>(arguments.label(0, position),
                                " has no dimensions, but needs a last axis");
   }
-  for (int slot = 1; view_in(0).rank > 0 && slot < arguments.inputs(); ++slot) {
+  for (int slot = 1; view_in(0).rank > 0 && std::cmp_less(slot, fits.size()); ++slot) {
     const View view = view_in(slot);
     if (!view.present()) continue;
     const bool is_unlike_table = fits[slot] == Fit::Table && fits[slot - 1] == Fit::Table &&
@@ -257,8 +261,11 @@ void Item::expect_shape(const Arguments& arguments, int slot,
   if (!view.present())
     arguments.fail<TypeError>(arguments.label(slot, position), " is missing, but must be a tensor");
   if (!std::ranges::equal(shape_of(view), wanted)) {
-    arguments.fail<ValueError>(arguments.label(slot, position), " has shape ", shape_of(view),
-                               ", but the result has shape ", wanted);
+    const bool is_per_row = !arguments.fits().empty() && arguments.fits()[0] == Fit::PerRow;
+    arguments.fail<ValueError>(arguments.label(slot, position), " has shape ",
+                               shape_of(is_per_row ? leading_axes_of(view) : view),
+                               ", but the result has shape ",
+                               wanted.first(wanted.size() - (is_per_row ? 1 : 0)));
   }
 }
 

@@ -106,6 +106,8 @@ struct Transcript {
 
   /// By slot, the parameters that have one element for each block.
   std::map<int, Extents> blocks;
+  /// The slots that have one element for each row. They broadcast, but must be one element wide.
+  std::vector<int> by_row;
   std::vector<Request> requests;
   std::vector<Partition> partitions;
   /// The most dimensions that the body's axes can tell apart. Zero if it names none.

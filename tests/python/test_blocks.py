@@ -145,6 +145,16 @@ def test_the_rules_of_mx_differ_just_below_a_power_of_two(device, rule, scales, 
     assert lw.dequantize(q).numpy()[:, 0].tolist() == values
 
 
+def test_blocks_of_zeros_and_short_ones_come_back_exactly(device):
+    corner, rows = np.zeros((130, 200), f32), np.zeros((3, 13), f32)
+    corner[-1, -1] = 448
+    rows[0], rows[2] = 448 / 2.0 ** np.arange(13), -7
+    for x, block, shape in (corner, (128, 128), (2, 2)), (rows, "row", (3, 1)), (rows, 128, (3, 1)):
+        q = lw.quantize_blocks(put(x, device), "fp8", block=block)
+        assert q.scales.shape == shape and np.isfinite(q.scales.numpy()).all()
+        assert_same_bits(lw.dequantize(q), x)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_zeros_extremes_and_blocks_that_are_not_finite(device, format):
     x = np.ones((6, 16), f32)
@@ -236,6 +246,18 @@ def test_blocks_within_one_kernel(device, format):
     assert_same_bits(round_trip(joint), values)
     q = lw.quantize_blocks(y, format)
     assert_same_bits(from_parts(q.codes, q.scales, q.tensor_scale), values)
+
+
+def test_scales_by_row_within_a_kernel_must_have_one_element_for_each_row(device):
+    @lw.kernel
+    def by_row(codes, scales):
+        return lw.dequantize(lw.Blocks(codes, scales, "int8", block="row"))
+
+    codes, scales = put(np.ones((2, 2), np.int8), device), np.array([[2], [3]], f32)
+    assert by_row(codes, put(scales, device)).numpy().tolist() == [[2, 2], [3, 3]]
+    for bad in scales[:, 0], np.ones((2, 2), f32):
+        with pytest.raises(ValueError, match=r"by_row: scales has shape .* a last axis of size 1"):
+            by_row(codes, put(bad, device))
 
 
 def test_a_kernel_takes_several_kinds_of_codes_at_once():

@@ -389,8 +389,32 @@ def test_a_modules_result_can_be_viewed_as_pytorchs_can(torch_device, name):
     "coded", [lambda x: lw.quantize(x, 0.1, 0, "int8"), lambda x: lw.quantize_blocks(x, "mxfp8")]
 )
 def test_quantized_tensors_do_not_get_past_the_checks_of_shapes(coded):
-    x = torch.ones(4, 32)
-    with pytest.raises(TypeError, match="cross_entropy: logits is quantized"):
+    x = leaf((4, 32), "cpu", torch.float32).detach()
+    with pytest.raises(ValueError, match=r"cross_entropy: target has shape \(1,\), but logits"):
         lw.cross_entropy(coded(x), torch.tensor([3]))
-    with pytest.raises(TypeError, match="rms_norm: weight is quantized"):
+    with pytest.raises(ValueError, match=r"rms_norm: weight has shape \(4, 32\), but x"):
         lw.rms_norm(x[:1], coded(x))
+    values, target = lw.dequantize(coded(x)), torch.arange(4)
+    assert_close(lw.cross_entropy(coded(x), target), F.cross_entropy(values, target))
+    assert_close(lw.rms_norm(coded(x), coded(x[0])), F.rms_norm(values, [32], values[0], 1e-6))
+
+
+@pytest.mark.parametrize(
+    ("reduction", "out", "message"),
+    [
+        ("mean", torch.zeros(3), r"out takes a reduction, so it must be one tensor of shape \(\)"),
+        ("none", torch.zeros(3), r"out has shape \(3,\), but the result has shape \(4,\)"),
+        ("none", torch.zeros(()), r"out has shape \(\), but the result has shape \(4,\)"),
+        ("sum", torch.zeros((), dtype=torch.int32), "out has dtype int32"),
+        ("sum", torch.zeros((), requires_grad=True), "out requires grad"),
+    ],
+)
+def test_the_loss_names_a_bad_out(reduction, out, message):
+    with pytest.raises((TypeError, ValueError), match=f"^cross_entropy: {message}"):
+        lw.cross_entropy(torch.ones(4, 5), torch.arange(4), reduction=reduction, out=out)
+
+
+def test_the_loss_takes_no_out_under_autograd():
+    logits = torch.ones(4, 5, requires_grad=True)
+    with pytest.raises(ValueError, match=r"^cross_entropy: logits requires grad, but out="):
+        lw.cross_entropy(logits, torch.arange(4), out=torch.zeros(()))
