@@ -47,6 +47,8 @@ struct Dialect {
   int subgroup = 1;
   /// Follows the prelude in a kernel with Units::has_much_arithmetic.
   std::string_view for_much_arithmetic{};
+  /// In place of PREFETCH: a word is loaded ahead, which takes a register.
+  bool prefetches_by_loading = false;
 };
 
 struct Source {

@@ -200,18 +200,43 @@ void GroupedMover::load(const std::vector<int>& operands) {
   out_.close();
 }
 
-void GroupedMover::prefetch(const std::vector<int>& operands) {
+void GroupedMover::begin_prefetches(const std::vector<int>& operands, bool by_loading) {
   // With more dimensions no one stride leads to the next row.
   if (program_.walk.rank != 2) return;
-  for (const int k : operands) {
-    if (access(k) != Access::Vector) continue;
-    const std::string ahead = text(units_.rows, " * stride", k, "_1");
+  std::ranges::copy_if(operands, std::back_inserter(prefetched_),
+                       [&](int k) { return access(k) == Access::Vector; });
+  prefetches_by_loading_ = by_loading && !prefetched_.empty();
+  if (!prefetches_by_loading_) return;
+  out_.line("u32 arrived = 0u;");
+  for (const int k : prefetched_) {
+    out_.line("u32 early", k, "[", units_.rows, "][", units_.vectors, "];");
     const int braces = open_loops(k);
-    out_.line("if (", reach(k).has_vector, " && row + ", units_.rows, " < band_rows && y0 + row + ",
-              index("u"), " + ", units_.rows, " < height) PREFETCH(", address(k, "x[r] + " + ahead),
-              ");");
+    out_.line("early", k, "[u][r] = 0u;");
     out_.close(braces);
   }
+}
+
+void GroupedMover::prefetch() {
+  for (const int k : prefetched_) {
+    const std::string ahead = address(k, text("x[r] + ", units_.rows, " * stride", k, "_1"));
+    const std::string is_there =
+        text(reach(k).has_vector, " && row + ", units_.rows, " < band_rows && y0 + row + ",
+             index("u"), " + ", units_.rows, " < height");
+    const int braces = open_loops(k);
+    if (prefetches_by_loading_) {
+      // A thread waits for a load at its first use, so that comes a step later.
+      out_.line("arrived |= early", k, "[u][r];");
+      out_.line("if (", is_there, ") early", k, "[u][r] = load4((", ahead, ") & ~U64(3));");
+    } else {
+      out_.line("if (", is_there, ") PREFETCH(", ahead, ");");
+    }
+    out_.close(braces);
+  }
+}
+
+// No compiler can tell that this store never happens, so the loads stay.
+void GroupedMover::end_prefetches() {
+  if (prefetches_by_loading_) out_.line("if (tasks < 0 && arrived == 1u) store4(address0, 0u);");
 }
 
 // The thread that holds a group's first element stores its value.

@@ -32,8 +32,11 @@ class GroupedMover {
   std::string unit_length() const;
 
   void load(const std::vector<int>& operands);
-  /// Within the loop over a band: asks the cache for what the next step will load.
-  void prefetch(const std::vector<int>& operands);
+  /// Before, within and after the loop over a band: asks the cache for what the next step will
+  /// load.
+  void begin_prefetches(const std::vector<int>& operands, bool by_loading);
+  void prefetch();
+  void end_prefetches();
   /// What is loaded once for each unit, and what once for all the rows of a band.
   bool is_per_unit(int operand) const;
   bool is_repeated(int operand) const { return access(operand) == Access::Repeated; }
@@ -87,6 +90,8 @@ class GroupedMover {
   Writer& out_;
   /// The column of element `j`.
   std::string column_;
+  std::vector<int> prefetched_;
+  bool prefetches_by_loading_ = false;
 };
 
 }  // namespace lanewise

@@ -91,9 +91,9 @@ class GroupedPrinter {
                        term_type(id), node.type);
   }
 
-  /// Loads what some sweep of these passes needs, among the operands that `is_due` holds for.
+  /// What some sweep of these passes loads, among the operands that `is_due` holds for.
   template <class Test>
-  std::vector<int> load(std::span<const Pass> passes, Test is_due) {
+  std::vector<int> loads(std::span<const Pass> passes, Test is_due) const {
     std::vector<int> operands;
     for (Id id = 0; id < graph_.size(); ++id) {
       if (graph_[id].op != Op::Load || !is_due(operand_of(id))) continue;
@@ -101,7 +101,6 @@ class GroupedPrinter {
       const auto has_need = [&](const Pass& pass) { return std::ranges::any_of(pass, needs); };
       if (std::ranges::any_of(passes, has_need)) operands.push_back(operand_of(id));
     }
-    mover_.load(operands);
     return operands;
   }
 
@@ -150,14 +149,17 @@ class GroupedPrinter {
   void print_resident(const Pass& pass) {
     mover_.place_vectors("0");
     begin_columns();
-    load({&pass, 1}, [&](int operand) { return mover_.is_repeated(operand); });
-    open_band();
+    mover_.load(loads({&pass, 1}, [&](int operand) { return mover_.is_repeated(operand); }));
     const std::vector<int> streams =
-        load({&pass, 1}, [&](int operand) { return !mover_.is_repeated(operand); });
+        loads({&pass, 1}, [&](int operand) { return !mover_.is_repeated(operand); });
     // Column sums take registers, so few workgroups fit, and memory would idle while they compute.
-    if (has_turns()) mover_.prefetch(streams);
+    if (has_turns()) mover_.begin_prefetches(streams, dialect_.prefetches_by_loading);
+    open_band();
+    mover_.load(streams);
+    mover_.prefetch();
     for (const Sweep& sweep : pass) print_sweep(sweep, &sweep == &pass.back());
     out_.close();
+    mover_.end_prefetches();
     store_columns();
   }
 
@@ -165,7 +167,7 @@ class GroupedPrinter {
     const std::string_view type = index_type(program_.walk);
     const int piece = units_.threads * units_.vectors * program_.walk.vector;
     open_band();
-    load(passes, [&](int operand) { return mover_.is_per_unit(operand); });
+    mover_.load(loads(passes, [&](int operand) { return mover_.is_per_unit(operand); }));
     for (const Pass& pass : passes) {
       const bool is_last = &pass == &passes.back();
       const std::vector<Id> reductions = is_last ? std::vector<Id>() : pass.back().ends;
@@ -179,7 +181,7 @@ class GroupedPrinter {
       out_.open("for (", type, " start = 0; start == 0 || start < ", mover_.unit_length(),
                 "; start += ", piece, ", ++pieces)");
       mover_.place_vectors("start");
-      load({&pass, 1}, [&](int operand) { return !mover_.is_per_unit(operand); });
+      mover_.load(loads({&pass, 1}, [&](int operand) { return !mover_.is_per_unit(operand); }));
       if (is_last) begin_columns();
       for (const Sweep& sweep : pass) print_sweep(sweep, is_last && &sweep == &pass.back());
       if (is_last) store_columns();

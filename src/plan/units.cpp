@@ -82,7 +82,8 @@ std::pair<int, int> widths_of_blocks(const Graph& graph) {
 /// As many elements as make 16 bytes of the widest tensor that streams from memory.
 void choose_vector(const Stage& stage, std::span<const Layout> items, int widest, Walk& walk) {
   constexpr int kShortest = 4;
-  const int most = 1 << std::min({widths_of_blocks(stage.program.graph).first, widest, 4});
+  const auto [narrowest_block, widest_run] = widths_of_blocks(stage.program.graph);
+  const int most = 1 << std::min({narrowest_block, widest, 4});
   walk.vector = std::min(kShortest, most);
   if (!choose_access(stage, items, walk)) return;
   int bytes = 1;
@@ -92,7 +93,11 @@ void choose_vector(const Stage& stage, std::span<const Layout> items, int widest
     if (streams) bytes = std::max(bytes, stage.program.operands[k].bytes());
   }
   Walk longer = walk;
-  longer.vector = std::clamp(16 / bytes, walk.vector, stage.has_columns ? std::min(most, 8) : most);
+  // A run's values are computed for each vector. With a row's work besides, as in a norm that is
+  // quantized, instructions run short unless the vectors are longer.
+  const int moved = widest_run > 0 && stage.unit == Extents::row() ? 32 : 16;
+  longer.vector =
+      std::clamp(moved / bytes, walk.vector, stage.has_columns ? std::min(most, 8) : most);
   if (choose_access(stage, items, longer)) walk = std::move(longer);
 }
 

@@ -75,10 +75,7 @@ constexpr std::string_view kShuffles = R"(#extension GL_KHR_shader_subgroup_shuf
 #define SHUFFLE subgroupShuffleXor
 )";
 
-// GLSL has no prefetch, but a load that may not be dropped, and that nothing waits for, is one.
 constexpr std::string_view kOnGpus = R"(#define UNROLL [[unroll]]
-volatile POINTER(4) Early { u32 held; };
-#define PREFETCH(address) { u32 unused = Early((address) & ~3ul).held; }
 #define as_f32 uintBitsToFloat
 #define as_f64 uint64BitsToDouble
 #define to_f32 float
@@ -88,7 +85,6 @@ volatile POINTER(4) Early { u32 held; };
 // lavapipe compiles slowly, and has no registers to gain from unrolling. It also takes x * 0 and
 // 0 / x for 0 wherever it can tell the zero, so every float passes through an unknown number.
 constexpr std::string_view kOnCpus = R"(#define UNROLL [[dont_unroll]]
-#define PREFETCH(address)
 #define HIDDEN_ZERO (gl_NumWorkGroups.y - 1u)
 #define as_f32(x) uintBitsToFloat((x) ^ HIDDEN_ZERO)
 #define as_f64(x) uint64BitsToDouble((x) ^ u64(HIDDEN_ZERO))
@@ -127,7 +123,8 @@ Source glsl(const Program& program, const Target& target) {
                                   .max_inline_words = (target.push_bytes - kHeaderBytes) / 8,
                                   .native = [](const Graph&, const Node&) { return Helper(); },
                                   .flaws = target.flaws,
-                                  .subgroup = target.subgroup});
+                                  .subgroup = target.subgroup,
+                                  .prefetches_by_loading = true});
   source.text = with_suffixes(source.text);
   return source;
 }
