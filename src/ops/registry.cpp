@@ -30,8 +30,10 @@ std::vector<size_t> operand_places(const Operation& operation, const Choices& ch
       places.push_back(place);
     }
   }
-  std::ranges::stable_partition(
-      places, [&](size_t place) { return operation.parameters[place].kind < Kind::Scalar; });
+  // Clang 14 cannot compile the subrange that std::ranges' version gives.
+  std::stable_partition(places.begin(), places.end(), [&](size_t place) {
+    return operation.parameters[place].kind < Kind::Scalar;
+  });
   return places;
 }
 
