@@ -74,6 +74,7 @@ NB_MODULE(_core, module) {
   bind_kernel(module);
   bind_bench(module);
   bind_emit(module);
+  bind_kinds(module);
   bind_quantized(module);
   bind_functions(module);
   bind_reductions(module);

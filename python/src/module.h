@@ -13,6 +13,7 @@ void bind_kernel(nanobind::module_& module);
 void bind_autograd(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
 void bind_emit(nanobind::module_& module);
+void bind_kinds(nanobind::module_& module);
 void bind_quantized(nanobind::module_& module);
 void bind_functions(nanobind::module_& module);
 void bind_reductions(nanobind::module_& module);

@@ -15,12 +15,13 @@ _LINEAR_GLOBALS = vars(nn.modules.linear)
 
 
 def runs_only_forward(module: Any) -> bool:
+    own = module.__dict__  # a module's attributes are slow to read, since it has __getattr__
     return (
-        not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
+        not (own["_forward_hooks"] or own["_forward_pre_hooks"])
+        and not (own["_backward_hooks"] or own["_backward_pre_hooks"])
         and not (every._global_forward_hooks or every._global_forward_pre_hooks)
         and not (every._global_backward_hooks or every._global_backward_pre_hooks)
-        and module._compiled_call_impl is None
+        and own.get("_compiled_call_impl") is None
         and type(module).__call__ is nn.Module._wrapped_call_impl
     )
 
@@ -32,19 +33,16 @@ def has_pytorchs_linear_forward(cls: Any) -> bool:
     )
 
 
-def is_bare_linear(child: Any) -> bool:
-    """Whether a call of it is F.linear of its two parameters, and nothing else."""
-    return (
-        type(child) is nn.Linear
-        and "forward" not in child.__dict__
-        and has_pytorchs_linear_forward(nn.Linear)
-        and "weight" in child._parameters
-        and "bias" in child._parameters
-        and runs_only_forward(child)
-    )
-
-
 def call(child: Any, x: Any) -> Any:
-    if is_bare_linear(child):
-        return F.linear(x, child._parameters["weight"], child._parameters["bias"])
+    """A call of an nn.Linear is F.linear of its two parameters, unless something has changed it."""
+    if type(child) is nn.Linear and has_pytorchs_linear_forward(nn.Linear):
+        own = child.__dict__
+        held = own["_parameters"]
+        if (
+            "forward" not in own
+            and "weight" in held
+            and "bias" in held
+            and runs_only_forward(child)
+        ):
+            return F.linear(x, held["weight"], held["bias"])
     return child(x)

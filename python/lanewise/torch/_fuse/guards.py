@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lanewise import _core
 from lanewise.torch._fuse.recording import Unrecognized
 from lanewise.torch._support import why_unsupported
 
@@ -28,6 +29,12 @@ def is_transformed() -> bool:
 
 def is_plain(x: Any) -> bool:
     return type(x) in PLAIN and x.layout is torch.strided and not x.is_nested
+
+
+def kinds_of(tensors: tuple[Any, ...]) -> bytes | None:
+    """A key for each one's dtype, device, rank, width, emptiness and contiguity, or for its being
+    None. There is no key for a call that cannot be fused."""
+    return None if is_transformed() else _core.kinds_of(tensors, is_plain)
 
 
 def require_supported(*tensors: torch.Tensor) -> None:

@@ -60,15 +60,10 @@ class Layer(Patch):
         return self.run_for(module, args[0])(module, args[0])
 
     def run_for(self, module: Any, x: Any) -> Run:
-        if not guards.is_plain(x) or guards.is_transformed():
+        kinds = guards.kinds_of((x, *module._parameters.values()))
+        if kinds is None or x is None:
             return _unfused
-        shape, device = x.shape, x.device
-        if not shape or 0 in shape:
-            return _unfused
-        key: Any = x.dtype, device, len(shape), shape[-1], x.is_contiguous()
-        key += type(module), module.training, autocast_dtype(device)
-        for each in module._parameters.values():
-            key += (None,) if each is None else (type(each), each.dtype, each.shape)
+        key = kinds, type(module), module.training, autocast_dtype(x.device)
         plan = self._plans.get(key)
         if plan is None or not plan[0].is_unchanged():
             if self._trials == _MOST_TRIALS:
@@ -79,6 +74,8 @@ class Layer(Patch):
 
 
 def _plan(module: nn.Module, x: torch.Tensor) -> Run:
+    if x.ndim == 0 or x.numel() == 0:
+        return _unfused
     try:
         guards.require_supported(x, *module.parameters(recurse=False))
         with isolated():

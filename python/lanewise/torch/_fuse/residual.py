@@ -12,10 +12,9 @@ from lanewise.torch._fuse.layer import Layer
 from lanewise.torch._fuse.norms import RmsNorm
 
 
-def _sum_is_like_first(a: Any, b: Any) -> bool:
+def _sum_is_like_first(a: torch.Tensor, b: Any) -> bool:
     return (
-        guards.is_plain(a)
-        and guards.is_plain(b)
+        guards.is_plain(b)
         and (a.dtype is b.dtype or (a.dtype is torch.float32 and b.dtype in guards.FLOATS))
         and a.shape == b.shape
         and a.device == b.device
@@ -29,9 +28,9 @@ def add_and_call(a: Any, b: Any, child: Any) -> Any:
         and type(layer := patch.patch_of(child)) is Layer
         and children.runs_only_forward(child)
         and patch.is_in_place(child)
-        and _sum_is_like_first(a, b)
         and type(norm := layer.run_for(child, a)) is RmsNorm
         and norm.keeps_dtype
+        and _sum_is_like_first(a, b)
     ):
         weight = child._parameters.get(norm.weight)  # type: ignore[arg-type]
         return lw.rms_norm(a, weight, norm.eps, offset=norm.offset, residual=b)

@@ -114,15 +114,12 @@ class Rope:
         options = (*rest, *kwargs.values())
         if (
             len(tensors) < self._count
-            or not all(map(guards.is_plain, tensors))
             or not _OPTIONS.issuperset(map(type, options))
-            or guards.is_transformed()
+            or (kinds := guards.kinds_of(tensors)) is None
+            or args[0] is None
         ):
             return self._function(*args, **kwargs)
-        device = args[0].device
-        key = (device, autocast_dtype(device), options, *kwargs)
-        for x in tensors:
-            key += (x.dtype, x.ndim, x.ndim and x.shape[-1])
+        key = (kinds, autocast_dtype(args[0].device), options, *kwargs)
         run = self._plans.get(key)
         if run is None:
             run = self._function
@@ -131,6 +128,8 @@ class Rope:
         return run(*args, **kwargs)
 
     def _plan(self, tensors: Any, rest: Any, kwargs: dict[str, Any]) -> Any:
+        if any(x is None for x in tensors):
+            return self._function
         try:
             guards.require_supported(*tensors)
             with isolated():
