@@ -7,8 +7,10 @@ random bfloat16 weights. It needs transformers, and peft for LoRA.
 import argparse
 import gc
 import importlib
+import multiprocessing
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -50,7 +52,6 @@ MODELS: dict[str, dict[str, Any]] = {
 #: A model, "+lora" if only adapters train, and the tokens of an iteration.
 ON_A_GPU = ["llama-1b:2048", "llama-1b:8192", "qwen3-0.6b:8192", "llama-1b+lora:8192"]
 ON_THE_CPU = ["smollm2-135m:1024"]
-# Liger goes last, since it patches Transformers for the whole process.
 WAYS = {
     "eager": "eager PyTorch",
     "compile": "`torch.compile`",
@@ -149,6 +150,18 @@ def measure(run: str, way: str, device: str) -> tuple[str, str]:
     return f"{1e3 * seconds:.1f}, {peak / 1e9:.1f}", f"{first:.1f}, {loss:.4f}"
 
 
+def import_for(way: str, runs: list[str]) -> None:
+    """The imports take longer than the runs."""
+    for run in runs:
+        name = run.split(":")[0]
+        kind = MODELS[name.removesuffix("+lora")]["model_type"]
+        importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+        if name.endswith("+lora"):
+            importlib.import_module("peft")
+    if way.startswith("liger"):
+        importlib.import_module("liger_kernel.transformers")
+
+
 def title(run: str) -> str:
     name, count = run.split(":")
     return f"{name}, {int(count):,} tokens"
@@ -169,8 +182,15 @@ def main() -> None:
 
     print_header(["ms, peak GB", *map(title, runs)])
     first_iterations = []
-    for way in ways:
-        later, first = zip(*(measure(run, way, given.device) for run in runs), strict=True)
+    # Each way has a process to itself: Liger patches Transformers, and what the compiler leaves
+    # behind slows the host. All have started before the first is timed.
+    spawn = multiprocessing.get_context("spawn")
+    processes = {way: ProcessPoolExecutor(1, spawn) for way in ways}
+    wait([process.submit(import_for, way, runs) for way, process in processes.items()])
+    for way, process in processes.items():
+        with process:
+            cells = [process.submit(measure, run, way, given.device) for run in runs]
+            later, first = zip(*(cell.result() for cell in cells), strict=True)
         print_row([WAYS[way], *later])
         first_iterations.append([WAYS[way], *first])
     print()
