@@ -238,8 +238,7 @@ bool BlockResults::take(nb::handle object, std::vector<Value>& results) {
     // Only a reduction's result has one element. One that was given would be broadcast.
     // The maximum of an empty tensor is -inf, hence the last step.
     const bool is_reduced = scale.strength() == Value::Strength::Total;
-    const Group block = blocks::block_of(found->format);
-    results.push_back(is_reduced ? scale : max(amax(amax(scale, block), Over::Tensor), scale));
+    results.push_back(is_reduced ? scale : max(amax(scale, Over::Tensor), scale));
   }
   return true;
 }

@@ -255,7 +255,7 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
   // One band is the work of one unit's threads. If there are few, a large GPU is short of threads
   // and has registers to spare. If there are many, two workgroups must fit side by side.
   const bool has_bands = stage.has_columns && stage.unit == Extents::row();
-  const bool has_few_bands = has_bands && threads_in_bands(items, walk.vector) < kManyThreads;
+  const bool has_few_bands = has_bands && threads_in_bands(items, walk.vector) <= kManyThreads;
   if (has_bands && !has_few_bands) in_flight = std::min(in_flight, 2);
 
   const int log2_vector = log2_ceil(walk.vector);
