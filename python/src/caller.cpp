@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/huge_pages.h"
 #include "core/nibbles.h"
 #include "core/shape.h"
 #include "described.h"
@@ -270,6 +271,8 @@ Tensor Caller::allocate(const View& wanted) {
     } else {
       placed.data = describe(*dlpack::exchange_of(Py_TYPE(first_.ptr())), made).data;
     }
+    if (wanted.device.is_host())
+      prefer_huge_pages(placed.data, byte_end(*count_of(shape_of(wanted)), wanted.dtype));
   } else if (first_.is_valid() && is_numpy(first_) && !is_nibble(wanted.dtype)) {
     made = call_python(interop().attr("numpy_empty"), to_tuple(shape_of(wanted)),
                        to_tuple(strides_of(wanted)), name(wanted.dtype));

@@ -12,6 +12,7 @@
 #include "backends/cpu/grouped_interpreter.h"
 #include "core/backend.h"
 #include "core/float_mode.h"
+#include "core/huge_pages.h"
 #include "core/lock.h"
 #include "core/text.h"
 #include "core/threads.h"
@@ -116,6 +117,7 @@ class CpuRuntime : public Runtime {
     void* memory =
         std::aligned_alloc(kAlignment, (bytes + kAlignment - 1) / kAlignment * kAlignment);
     if (memory == nullptr) throw OutOfMemory(text("cpu: no memory for ", bytes, " bytes"));
+    prefer_huge_pages(memory, bytes);
     return {memory, std::free};
   }
   void upload(void* to, const void* host, size_t bytes, Stream /*stream*/) override {
@@ -127,8 +129,7 @@ class CpuRuntime : public Runtime {
   void synchronize(Stream /*stream*/) override {}
 
   // How a GPU's threads share the work would cost a kernel for every few lengths of a row. What is
-  // left is still true of the items: in particular, threads x vectors x vector bound a resident
-  // unit.
+  // left is still true of the items: one thread holds a resident unit, an element to a vector.
   void simplify(Walk& walk) const override {
     constexpr int kUsualBound = 1 << 14;
     const Units given = walk.units;
