@@ -189,6 +189,11 @@ void Item::check_fits(const Arguments& arguments) const {
   for (int slot = 1; view_in(0).rank > 0 && std::cmp_less(slot, fits.size()); ++slot) {
     const View view = view_in(slot);
     if (!view.present()) continue;
+    // A row without elements would not read its one value, and so could not show a bad one.
+    if (fits[slot] == Fit::PerRow && width_of(view_in(0)) == 0 && count_of(shape_of(view)) != 0) {
+      arguments.fail<ValueError>(arguments.label(0, position), " has shape ", shape_of(view_in(0)),
+                                 ", but its rows must have elements");
+    }
     const bool is_unlike_table = fits[slot] == Fit::Table && fits[slot - 1] == Fit::Table &&
                                  width_of(view) != width_of(view_in(slot - 1));
     if (!is_unlike_table && has_fit(view, fits[slot], view_in(0))) {

@@ -230,6 +230,23 @@ def test_a_kernel_returns_blocks_and_reads_them(device, format, block):
     assert float(count) == 1
 
 
+@pytest.mark.parametrize(
+    ("format", "width"), [("fp8", 2064), ("mxfp4", 16384), ("nvfp4", 48), ("mxfp8", 40016)]
+)
+def test_a_norm_of_whole_vectors_is_quantized(device, format, width):
+    @lw.kernel
+    def normed(x, weight):
+        y = lw.cast(lw.rms_norm(x, weight), "bfloat16")
+        return y, lw.quantize_blocks(y, format)
+
+    x, weight = (
+        put(each.astype(ml_dtypes.bfloat16), device) for each in (random(5, width), random(width))
+    )
+    y, q = normed(x, weight)
+    assert_same_bits(y, lw.rms_norm(x, weight))
+    assert_is(q, y.numpy(), format)
+
+
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8"])
 def test_blocks_within_one_kernel(device, format):
     @lw.kernel

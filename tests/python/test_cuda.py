@@ -276,3 +276,21 @@ def test_memory_is_shared_with_pytorch_both_ways(cuda):
     assert back.data_ptr() == theirs.data_ptr()
     assert back.tolist() == [0, 2, 4, 6, 8, 10]
     assert lw.norm([theirs]).device == theirs.device
+
+
+def test_swiglu_backward_twice_over_rows_beyond_32_bit_offsets(cuda):
+    rows, half = 80000, 18432
+    if torch.cuda.mem_get_info()[0] < 20e9:
+        pytest.skip("needs 20 GB on the device")
+    joint = torch.ones(rows, 2 * half, dtype=torch.float16, device=cuda)
+    joint[:, half:] = 2
+    y = lw.swiglu(joint.requires_grad_())
+    incoming = torch.ones(half, dtype=torch.float16, device=cuda).expand_as(y)
+    for _ in range(2):
+        (gradient,) = torch.autograd.grad(y, joint, incoming, retain_graph=True)
+        for extreme in gradient.amin(0), gradient.amax(0):
+            assert extreme[:half].unique().tolist() == pytest.approx([1.8553], abs=1e-3)
+            assert extreme[half:].unique().tolist() == pytest.approx([0.7311], abs=1e-3)
+        del gradient
+    del joint, y
+    torch.cuda.empty_cache()

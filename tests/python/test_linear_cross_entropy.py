@@ -7,6 +7,7 @@ from torch.autograd import gradgradcheck
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import lanewise as lw
 import lanewise.torch as lt
 from gradients import leaf
 
@@ -168,15 +169,10 @@ def test_bad_input_is_named(change, message):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_a_weight_of_no_classes(torch_device, reduction):
-    hidden, weight = torch.ones(2, 4), torch.ones(0, 4)
-    for target in torch.tensor([-100, 0]), torch.tensor([-100, -100]):
-        given = hidden.to(torch_device), weight.to(torch_device), None, target.to(torch_device)
-        if target[1] == 0:
-            with pytest.raises(IndexError, match="out of bounds"):
-                theirs(hidden, weight, None, target, reduction=reduction)
-            with pytest.raises(IndexError, match=r"linear_cross_entropy: target .* no classes"):
-                ours(*given, reduction=reduction)
-        else:
-            expected = theirs(hidden, weight, None, target, reduction=reduction)
-            assert_close(ours(*given, reduction=reduction).cpu(), expected, equal_nan=True)
+def test_no_classes_are_refused(torch_device, reduction):
+    hidden, weight = torch.ones(2, 4, device=torch_device), torch.ones(0, 4, device=torch_device)
+    target = torch.tensor([-100, 0], device=torch_device)
+    with pytest.raises(ValueError, match=r"linear_cross_entropy: weight .* no classes"):
+        ours(hidden, weight, None, target, reduction=reduction)
+    with pytest.raises(ValueError, match=r"cross_entropy: logits has shape \(2, 0\), but its rows"):
+        lw.cross_entropy(hidden @ weight.T, target, reduction=reduction)

@@ -192,9 +192,8 @@ def _check(options: _Options, **tensors: Any) -> None:
         )
     if options.ignore_index is None:
         raise TypeError(f"{name}: ignore_index is None, but must be an integer")
-    # Logits without elements have nowhere to show such a target as NaN.
-    if weight.shape[0] == 0 and (tensors["target"].long() != options.ignore_index).any():
-        raise IndexError(f"{name}: target is out of bounds, since weight has no classes")
+    if weight.shape[0] == 0:
+        raise ValueError(f"{name}: weight has shape {tuple(weight.shape)}, and so no classes")
     for label in "label_smoothing", "softcap":
         if getattr(getattr(options, label), "requires_grad", False) and torch.is_grad_enabled():
             raise ValueError(
