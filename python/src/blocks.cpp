@@ -11,6 +11,7 @@
 #include "naming.h"
 #include "operands.h"
 #include "reductions.h"
+#include "trace/trace.h"
 #include "tracing.h"
 
 namespace lanewise {
@@ -235,6 +236,9 @@ bool BlockResults::take(nb::handle object, std::vector<Value>& results) {
   const BlockValues values = found->values();
   results.insert(results.end(), {values.codes, values.scales});
   if (const Value scale = values.tensor_scale; scale.present()) {
+    const Trace& trace = Trace::current();
+    if (!trace.graph[scale.node()].scope.is_scalar())
+      fail<TypeError>("returns a Blocks, so its tensor_scale must be a keyword-only parameter");
     // Only a reduction's result has one element. One that was given would be broadcast.
     // The maximum of an empty tensor is -inf, hence the last step.
     const bool is_reduced = scale.strength() == Value::Strength::Total;

@@ -520,3 +520,13 @@ def test_a_kernel_keeps_the_tensor_scale_of_an_empty_tensor(device):
     for given, expected in (0.5, [0.5] * 3), ([0.25, 0.5, 2.0], [0.25, 0.5, 2.0]):
         assert [q.tensor_scale.item() for q in to_nvfp4(xs, given=given)] == expected
     assert to_nvfp4(xs[0], given=0.5).tensor_scale.item() == 0.5
+    positional = lw.kernel(lambda x, given: lw.quantize_blocks(x, "nvfp4", tensor_scale=given))
+    with pytest.raises(TypeError, match="tensor_scale must be a keyword-only parameter"):
+        positional(xs[1], scalar(0.5, device))
+
+
+def test_codes_beside_a_gradient_are_refused_by_name():
+    x, weight = torch.ones(2, 32), torch.ones(32, requires_grad=True)
+    for coded in lw.quantize_blocks(x, "mxfp8"), lw.quantize(x, 0.5, 0, "int8"):
+        with pytest.raises(TypeError, match=r"rms_norm: x is a \w+, which autograd .* dequantize"):
+            lw.rms_norm(coded, weight)

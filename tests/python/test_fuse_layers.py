@@ -285,6 +285,67 @@ def test_a_change_within_an_attribute_or_the_class_is_followed(change, is_fused)
     assert_same(ours, theirs, x, is_fused)
 
 
+class InSlots:
+    __slots__ = ("eps",)
+
+
+class CallableOptions:
+    def __call__(self):
+        pass
+
+
+class TableOptions(dict):
+    pass
+
+
+class Configured(nn.Module):
+    def __init__(self, options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, x):
+        return unit(x, self.options.eps)
+
+
+@pytest.mark.parametrize("kind", [InSlots, CallableOptions, TableOptions, "on its class"])
+def test_a_setting_is_followed_wherever_its_object_keeps_it(kind):
+    holder = type("Options", (), {}) if isinstance(kind, str) else kind()
+    holder.eps = 0.25
+    options = holder() if isinstance(kind, str) else holder
+    ours, theirs, x = Configured(options), Configured(options), random((2, 5, WIDTH), 3)
+    lt.fuse(ours)
+    assert_same(ours, theirs, x, is_fused=True)
+    holder.eps = 3.0
+    assert_same(ours, theirs, x, is_fused=True)
+
+
+class Multiplied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.up.multiplier = 1
+
+    def forward(self, x):
+        y = F.silu(self.gate(x)) * self.up(x)
+        return y if self.up.multiplier == 1 else y * self.up.multiplier
+
+
+@pytest.mark.parametrize(
+    ("change", "is_fused"),
+    [
+        (lambda m: setattr(m.up, "multiplier", 5), False),
+        (lambda m: vars(m.gate).update(weight=m.gate.weight.detach() * 3), True),
+        (lambda m: m.gate.register_forward_hook(lambda _, __, y: y._neg_view()), False),
+    ],
+)
+def test_a_change_to_a_projection_is_followed(change, is_fused):
+    ours, theirs, x = fused_pair(Multiplied)
+    assert_same(ours, theirs, x, is_fused=True)
+    change(ours), change(theirs)
+    assert is_ours(ours(x)) == is_fused
+    assert_close(ours(x), theirs(x), rtol=1e-4, atol=2e-5)
+
+
 def test_a_layer_that_leaves_its_result_in_an_object_still_does():
     def formula(m, x):
         m.store.last = unit(x)
@@ -377,6 +438,8 @@ def test_unusual_calls_run_the_original():
     assert_close(torch.func.jvp(ours, (x,), (x,)), torch.func.jvp(theirs, (x,), (x,)))
     assert_close(make_fx(ours)(x)(x + 1), theirs(x + 1))
     assert_close(torch.export.export(ours, (x,)).module()(x + 1), theirs(x + 1))
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        assert ours(x).shape == x.shape
     with pytest.raises(RuntimeError, match="must match the size"):
         ours(x[..., :7])
     assert_same(ours.double(), theirs.double(), x.double(), is_fused=False)

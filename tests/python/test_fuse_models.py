@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
 import lanewise.torch as lt
+from lanewise.torch._fuse.rope import Rope
 from tiny_models import (
     VOCABULARY,
     assert_agree,
@@ -304,6 +305,13 @@ def test_a_rope_that_is_patched_later_is_called(monkeypatch):
     assert_trains_as(ours, theirs, batch())
     assert "apply_rotary_pos_emb" in str(lt.fuse(ours))
     assert_trains_as(ours, theirs, batch())
+
+
+def test_tables_that_broadcast_a_key_still_do():
+    original = modeling_llama.apply_rotary_pos_emb
+    shapes = (2, 3, 5, 8), (1, 3, 5, 8), (2, 5, 8), (2, 5, 8)
+    given = [torch.randn(shape) for shape in shapes]
+    torch.testing.assert_close(Rope(original)(*given), original(*given))
 
 
 def test_a_patch_of_every_linear_layer_reaches_the_head(monkeypatch):

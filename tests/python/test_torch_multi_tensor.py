@@ -134,3 +134,9 @@ def test_a_result_of_tensors_that_differ_in_shape_is_flat(torch_device):
     add = lw.kernel(lambda a, b: a + b)
     lists = [[x.view(3, 2).T, x.view(2, 3)], [x, x.view(2, 3)]]
     assert_identical(multi_tensor_applier(add, None, lists), [2 * x, 2 * x.view(2, 3)])
+
+
+def test_a_gap_in_a_list_is_named():
+    x = torch.ones(3)
+    with pytest.raises(TypeError, match=r"multi_tensor_scale: tensor_lists\[0\]\[1\] is None"):
+        lt.multi_tensor_applier(lt.multi_tensor_scale, None, [[x, None], [x + 1, x + 1]], 2.0)

@@ -62,6 +62,11 @@ def refuse_other_modes(name: str, leaves: list[Any]) -> None:
 def accepted(formula: _core.Formula, arguments: list[Any]) -> list[Any]:
     """Refuses what PyTorch cannot follow, and takes a 0-d CPU tensor beside others as it does."""
     for label, x in labelled(formula.parameters, arguments):
+        if isinstance(x, (_core.Quantized, _core.Blocks)):
+            raise TypeError(
+                f"{formula.name}: {label} is a {type(x).__name__}, which autograd and "
+                "torch.compile cannot take; dequantize it first"
+            )
         if not isinstance(x, (torch.Tensor, *_NOT_TENSORS)):
             why = _core.why_no_tensor(x) or (
                 f"is a {type(x).__name__}, but autograd and torch.compile take only PyTorch's "

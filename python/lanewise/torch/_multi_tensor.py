@@ -33,6 +33,15 @@ def _lists(name: str, given: TensorLists, count: int) -> list[list[torch.Tensor]
     return lists
 
 
+def _full_lists(name: str, given: TensorLists, count: int) -> list[list[torch.Tensor]]:
+    lists = _lists(name, given, count)
+    for k, tensors in enumerate(lists):
+        for i, x in enumerate(tensors):
+            if x is None:
+                raise TypeError(f"{name}: tensor_lists[{k}][{i}] is None, but must be a tensor")
+    return lists
+
+
 @contextlib.contextmanager
 def _naming_places(name: str, labels: Sequence[str]) -> Iterator[None]:
     """Rewords the refusals of matching by size, which know the lists by a kernel's `labels`."""
@@ -133,7 +142,7 @@ def multi_tensor_scale(
     chunk_size: int, noop_flag: Flag, tensor_lists: TensorLists, scale: float | torch.Tensor
 ) -> None:
     """[x, out]: out = x * scale. Sets the flag if an x is not finite."""
-    x, out = _lists("multi_tensor_scale", tensor_lists, 2)
+    x, out = _full_lists("multi_tensor_scale", tensor_lists, 2)
     with _naming_places("multi_tensor_scale", ("x", "out")):
         _scale(x, scale=number(scale), noop_flag=noop_flag, out=out)
 
@@ -149,7 +158,7 @@ def multi_tensor_axpby(
     """[x, y, out]: out = a * x + b * y. Flags what is not finite in x (0), y (1) or both (-1)."""
     if arg_to_check not in (-1, 0, 1):
         raise ValueError(f"multi_tensor_axpby: arg_to_check is {arg_to_check}, not -1, 0 or 1")
-    x, y, out = _lists("multi_tensor_axpby", tensor_lists, 3)
+    x, y, out = _full_lists("multi_tensor_axpby", tensor_lists, 3)
     checks = {"checks_x": arg_to_check != 1, "checks_y": arg_to_check != 0}
     with _naming_places("multi_tensor_axpby", ("x", "y", "out")):
         _axpby(x, y, a=number(a), b=number(b), **checks, noop_flag=noop_flag, out=out)

@@ -38,11 +38,7 @@ def call(child: Any, x: Any) -> Any:
     if type(child) is nn.Linear and has_pytorchs_linear_forward(nn.Linear):
         own = child.__dict__
         held = own["_parameters"]
-        if (
-            "forward" not in own
-            and "weight" in held
-            and "bias" in held
-            and runs_only_forward(child)
-        ):
+        is_shadowed = "forward" in own or "weight" in own or "bias" in own
+        if not is_shadowed and "weight" in held and "bias" in held and runs_only_forward(child):
             return F.linear(x, held["weight"], held["bias"])
     return child(x)

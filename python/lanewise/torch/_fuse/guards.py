@@ -14,7 +14,7 @@ from lanewise.torch._support import why_unsupported
 
 PLAIN = torch.Tensor, nn.Parameter
 FLOATS = torch.float32, torch.bfloat16, torch.float16
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
+_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 
 
 def is_transformed() -> bool:
@@ -24,6 +24,7 @@ def is_transformed() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_tracing()
         or torch._C._get_dispatch_mode(_PROXY) is not None
+        or torch._C._get_dispatch_mode(_FAKE) is not None
     )
 
 
@@ -51,17 +52,3 @@ def giving(dtype: torch.dtype, layer: Callable[..., Any], x: torch.Tensor) -> Ca
         return layer
     wide = torch.promote_types(dtype, x.dtype)
     return lambda x, *args, **kwargs: layer(x.to(wide), *args, **kwargs).to(dtype)
-
-
-class Watch:
-    """Tells in one comparison whether any of some dictionaries, lists or sets has changed."""
-
-    def __init__(self, tables: list[Any]) -> None:
-        self._tables = tables
-        self._copies = [table.copy() for table in tables]
-
-    def is_unchanged(self) -> bool:
-        try:
-            return self._tables == self._copies
-        except (RuntimeError, ValueError):  # an array has taken another value's place
-            return False

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lanewise.torch._fuse import activations, guards, mlp, norms, stand_ins
+from lanewise.torch._fuse import activations, guards, mlp, norms, settings, stand_ins
 from lanewise.torch._fuse.patch import Patch
 from lanewise.torch._fuse.recording import Unrecognized, autocast_dtype, isolated
 from lanewise.torch._fuse.trial import Run, Trial, is_opaque, widths
@@ -36,19 +36,9 @@ def _match(trial: Trial) -> tuple[str, Run]:
     return found
 
 
-def _settings(module: nn.Module) -> list[Any]:
-    """What a recording of the module may have depended on."""
-    tables = [vars(module), module._modules, module._buffers, *stand_ins.holders(module)]
-    tables += [vars(each) for each in type(module).__mro__ if each not in nn.Module.__mro__]
-    for child in module.children():
-        if not is_opaque(child):
-            tables += [*_settings(child), *stand_ins.hook_tables(child)]
-    return tables
-
-
 class Layer(Patch):
     def __init__(self) -> None:
-        self._plans: dict[Any, tuple[guards.Watch, Run]] = {}
+        self._plans: dict[Any, tuple[settings.Watch, Run]] = {}
         self._trials = 0
 
     def __copy__(self) -> Layer:
@@ -69,7 +59,7 @@ class Layer(Patch):
             if self._trials == _MOST_TRIALS:
                 return _unfused
             self._trials += 1
-            plan = self._plans[key] = guards.Watch(_settings(module)), _plan(module, x)
+            plan = self._plans[key] = settings.watch(module), _plan(module, x)
         return plan[1]
 
 

@@ -22,7 +22,11 @@ def _run(
         parts = [call(children[name], x) for name in before][::order]
         first, last = parts[0], parts[-1]
         is_usual = type(first) is type(last) is torch.Tensor and first.dtype is last.dtype is dtype
-        y = ours(*parts) if is_usual else theirs(*parts)
+        try:
+            y = ours(*parts) if is_usual else None
+        except (TypeError, ValueError):  # a hook has given what no kernel takes
+            y = None
+        y = theirs(*parts) if y is None else y
         del parts, first, last  # without gradients, nothing else holds them
         for name in after:
             y = call(children[name], y)

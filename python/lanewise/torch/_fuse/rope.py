@@ -125,7 +125,12 @@ class Rope:
             run = self._function
             if len(self._plans) < _MOST_TRIALS:
                 run = self._plans[key] = self._plan(tensors, rest, kwargs)
-        return run(*args, **kwargs)
+        if run is not self._function:
+            try:
+                return run(*args, **kwargs)
+            except ValueError:  # as for tables that would broadcast the tensors
+                pass
+        return self._function(*args, **kwargs)
 
     def _plan(self, tensors: Any, rest: Any, kwargs: dict[str, Any]) -> Any:
         if any(x is None for x in tensors):

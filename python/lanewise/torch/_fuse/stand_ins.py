@@ -53,12 +53,15 @@ def trial_copy(module: nn.Module) -> Any:
     return twin
 
 
+def own_values(module: nn.Module) -> list[Any]:
+    """Of the attributes that not every module has."""
+    return [value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
+
+
 def holders(module: nn.Module) -> list[Any]:
     """The module's own containers, and the attributes of objects such as its configuration."""
-    found = []
-    for name, value in vars(module).items():
-        if name not in _OF_EVERY_MODULE and not callable(value):
-            found.append(value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", 0))
+    values = (value for value in own_values(module) if not callable(value))
+    found = [x if isinstance(x, _CONTAINERS) else getattr(x, "__dict__", 0) for x in values]
     return [each for each in found if isinstance(each, _CONTAINERS)]
 
 
