@@ -18,7 +18,7 @@ ON_ANY_DEVICE = [
     "blocks.py",
     "long_lists.py",
 ]
-ON_A_GPU = ["finetune.py", "low_precision.py", "matrix_optimizers.py", "state_bits.py"]
+ON_A_GPU = ["state_bits.py", "matrix_optimizers.py", "finetune.py", "low_precision.py"]
 Table = dict[str, dict[str, str]]
 
 

@@ -92,7 +92,10 @@ def step_for(params: list[torch.nn.Parameter], way: str) -> Callable[[], object]
         coded: dict[str, Any] = {"state_bits": 8} if way == "lanewise-8" else {}
         return lt.AdamW(params, LR, max_grad_norm=1.0, rounding="stochastic", **coded).step
     if way == "liger-flash":
-        optimizer = importlib.import_module("flashoptim").FlashAdamW(params, lr=LR)
+        # It refuses master weights for adapters, which are float32.
+        bits = None if params[0].dtype == torch.float32 else 24
+        flash = importlib.import_module("flashoptim")
+        optimizer = flash.FlashAdamW(params, lr=LR, master_weight_bits=bits)
     else:
         optimizer = torch.optim.AdamW(params, LR, fused=True)
 

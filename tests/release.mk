@@ -58,7 +58,7 @@ test-address: test-environment
 	export LD_PRELOAD="$$($(CLANG) -print-file-name=libclang_rt.asan-$$(uname -m).so) libstdc++.so.6"; \
 	$(BUILD)/address/tests/cpp/lanewise_tests $(SHORT_CPP); \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 LANEWISE_TEST_DEVICES=cpu \
-	  PYTHONPATH=$(PACKAGE) $(BIN)/python -m pytest -q --capture=sys -o pythonpath=examples \
+	  PYTHONPATH=$(PACKAGE) $(pytest) --capture=sys -o pythonpath=examples \
 	  $(SHORT_PYTHON)
 
 test-thread:

@@ -71,10 +71,19 @@ void bind_callable(nb::module_& module) {
     return nb::steal(PyVectorcall_Call(nb::find(self).ptr(), positional.ptr(), named.ptr()));
   });
   // Subclasses inherit the place of `entry` within an instance.
-  const nb::object sample = nb::inst_alloc(base);
+  struct Sample : Callable {
+    Sample() : Callable("", {}, 0, "", "") {}
+    nb::object call(nb::handle self, std::span<const nb::handle> /*objects*/) const override {
+      return nb::borrow(self);
+    }
+  };
+  const auto distance = [](const void* from, const void* to) {
+    return static_cast<const char*>(to) - static_cast<const char*>(from);
+  };
+  const Sample sample;
+  const nb::object instance = nb::inst_alloc(base);
   as_type(base)->tp_vectorcall_offset =
-      reinterpret_cast<const char*>(&nb::inst_ptr<Callable>(sample)->entry) -
-      reinterpret_cast<const char*>(sample.ptr());
+      distance(instance.ptr(), nb::inst_ptr<Callable>(instance)) + distance(&sample, &sample.entry);
 
   // torch.compile can read only a __call__ that is written in Python, but its frame would add a
   // fifth to a small call. So the method stays in the class, and the interpreter's slots skip it.

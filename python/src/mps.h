@@ -4,15 +4,13 @@
 // goes to a queue of our own, between two waits.
 #pragma once
 
+#include "backends/metal/dialect.h"
 #include "dlpack.h"
 #include "lanewise/plan.h"
 
 namespace lanewise::mps {
 
-inline bool is_metal(Device device) {
-  static const Device metal("metal");
-  return device.backend == metal.backend;
-}
+inline bool is_metal(Device device) { return device.dlpack_type() == metal::kDlpackType; }
 
 /// For one call. PyTorch may lay a new buffer over a freed one, so the result retains the buffer
 /// only as long as it keeps the object alive.
