@@ -48,7 +48,7 @@ def plot(report: str, path: Path) -> None:
     ways = first_table(report, "ms, peak GB")
     runs = list(next(iter(ways.values())))[1:]
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, panels = pyplot.subplots(1, 2, figsize=(10, 4.5), layout="constrained", sharey=True)
+    figure, panels = pyplot.subplots(1, 2, figsize=(10, 5.2), layout="constrained", sharey=True)
     height = 0.85 / len(ways)
     ours, peers = iter(["C0", "C9"]), iter(["0.85", "0.3", "wheat", "tan", "peru"])
     for k, (way, row) in enumerate(ways.items()):
@@ -64,7 +64,7 @@ def plot(report: str, path: Path) -> None:
     panels[0].set_yticks(range(len(runs)), [run.replace(", ", "\n") for run in runs])
     panels[0].invert_yaxis()
     legend = panels[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
