@@ -13,7 +13,7 @@ install() { "$python" -m pip --quiet --disable-pip-version-check install --no-co
 
 oldest=$("$python" -c 'from lanewise._versions import OLDEST
 print(*(f"{name}~={version}.0" for name, version in OLDEST.items()))')
-install $oldest numpy ml_dtypes pytest expecttest lightning jax
+install $oldest numpy ml_dtypes pytest cloudpickle expecttest lightning jax
 "$python" -m pytest -q --capture=sys \
   tests/python/test_{autograd*,dlpack,tensors,torch_*,trainers,versions}.py
 
