@@ -5,6 +5,7 @@ import itertools
 
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -54,4 +55,5 @@ def cases(whole):
                 lt.fuse(model)
             assert_trains_as_one_process(model, alone, device, whole)
 
-    return [fused_under_ddp, fused_under_fsdp2]
+    # The oldest Transformers that is supported has no Qwen3, and a loss that stays unfused.
+    return [fused_under_ddp, fused_under_fsdp2] if "qwen3" in transformers.CONFIG_MAPPING else []
