@@ -185,8 +185,8 @@ def main() -> None:
 
     print_header(["ms, peak GB", *map(title, runs)])
     first_iterations = []
-    # Each way has a process to itself: Liger patches Transformers, and what the compiler leaves
-    # behind slows the host. All have started before the first is timed.
+    # Each way has a process to itself, since Liger patches Transformers for the whole process.
+    # All have started before the first is timed.
     spawn = multiprocessing.get_context("spawn")
     processes = {way: ProcessPoolExecutor(1, spawn) for way in ways}
     wait([process.submit(import_for, way, runs) for way, process in processes.items()])

@@ -17,6 +17,8 @@ int count_of(const Parameter& choice) {
   return choice.kind == Kind::Flag ? 2 : static_cast<int>(choice.words.size());
 }
 
+/// Which parameters the kernel takes, its tensors first. A choice is built into the kernel, and
+/// only stochastic rounding has a seed.
 std::vector<size_t> operand_places(const Operation& operation, const Choices& choices) {
   std::vector<size_t> places;
   bool is_stochastic = false;
@@ -37,6 +39,7 @@ std::vector<size_t> operand_places(const Operation& operation, const Choices& ch
   return places;
 }
 
+/// The form that works in place: the result goes to the first tensor.
 Definition assigning(Definition definition) {
   definition.name += '_';
   definition.body = [body = definition.body](std::span<const Value> values) {
