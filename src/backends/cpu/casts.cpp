@@ -10,12 +10,14 @@ HWY_BEFORE_NAMESPACE();
 namespace lanewise::cpu::HWY_NAMESPACE {
 namespace {
 
+// clang-format off
 #include "backends/cpu/simd-inl.h"
+#include "backends/cpu/odd-inl.h"
 #include "math/cast-inl.h"
+// clang-format on
 
 template <DType kType>
-using Stored = std::conditional_t<size_of(kType) == 4, uint32_t,
-                                  std::conditional_t<size_of(kType) == 2, uint16_t, uint8_t>>;
+using Stored = hwy::UnsignedFromSize<size_of(kType)>;
 
 template <CastSpec kSpec>
 struct Cast {
@@ -30,6 +32,8 @@ constexpr void for_common_casts(Visitor visit) {
   for (int index = 0; index < kDTypeCount; ++index) {
     const auto type = static_cast<DType>(index);
     if (is_narrow(type)) visit({type, compute_type(type), Rounding::NearestEven, false});
+    if (is_integer(type) && !is_narrow(type))
+      visit({type, DType::BFloat16, Rounding::NearestEven, false});
     if (is_narrow(type) && is_integer(type))
       visit({DType::Int32, type, Rounding::NearestEven, false});
     for (int mode = 0; mode < kRoundingCount && (is_narrow(type) || type == DType::Int32); ++mode) {
@@ -68,6 +72,33 @@ void hardware_float16(const Step& step, const Register* registers, Packs packs, 
   for_packs<To, From>(step, registers, packs, ahead, pack, std::index_sequence<0>());
 }
 
+/// What detours.cpp spells out as a dozen steps.
+template <class Word, bool kIsSigned>
+HWY_FLATTEN void integer_to_bfloat16(const Step& step, const Register* registers, Packs packs,
+                                     Ahead ahead) {
+  using Float = std::conditional_t<sizeof(Word) == 4, float, double>;
+  using Integer = std::conditional_t<kIsSigned, std::make_signed_t<Word>, Word>;
+  using Narrowing = Cast<CastSpec{DType::Float32, DType::BFloat16, Rounding::NearestEven, false}>;
+  const auto pack = [](uint16_t* out, const Word* in) HWY_ATTR HWY_FLATTEN {
+    const hn::Rebind<float, hn::ScalableTag<Word>> tag;
+    float odd[kPack];
+    HWY_UNROLL(16)
+    for (size_t i = 0; i < kPack; i += Simd<Word>::kLanes) {
+      const auto x = convert<Float>(bit_cast<Integer>(odd_integer<Float>(load(in + i), kIsSigned)));
+      if constexpr (sizeof(Word) == 4) {
+        hn::StoreU(x.raw, tag, odd + i);
+      } else {
+        const auto short_enough = bit_cast<double>(odd_float64(bit_cast<Word>(x)));
+        hn::StoreU(hn::DemoteTo(tag, short_enough.raw), tag, odd + i);
+      }
+    }
+    HWY_UNROLL(16)
+    for (size_t i = 0; i < kPack; i += Simd<float>::kLanes)
+      store(Narrowing::apply(bit_cast<uint32_t>(load(odd + i))), out + i);
+  };
+  for_packs<uint16_t, Word>(step, registers, packs, ahead, pack, std::index_sequence<0>());
+}
+
 template <CastSpec kSpec>
 constexpr StepFunction step_for() {
   using To = Stored<kSpec.to>;
@@ -75,6 +106,8 @@ constexpr StepFunction step_for() {
   if constexpr (is_float16_nearest(kSpec)) {
     return kSpec.to == DType::Float16 ? hardware_float16<hwy::float16_t, float>
                                       : hardware_float16<float, hwy::float16_t>;
+  } else if constexpr (is_integer(kSpec.from) && kSpec.to == DType::BFloat16) {
+    return integer_to_bfloat16<From, is_signed(kSpec.from)>;
   } else if constexpr (kSpec.rounding == Rounding::Stochastic) {
     return simd_step<Cast<kSpec>, To, From, uint32_t>;
   } else {

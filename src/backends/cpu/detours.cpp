@@ -11,35 +11,22 @@ namespace {
 
 using traced::Traced;
 
-/// Drops low bits, and sets the next one if any was set. Rounding that again, by two bits or more,
-/// is the same as rounding once.
-template <class Word>
-Traced<Word> rounded_to_odd(Traced<Word> bits, int dropped) {
-  const Word low = (Word{1} << dropped) - 1;
-  return (bits | ((bits & low) + low)) & ~low;
-}
+#include "backends/cpu/odd-inl.h"
 
-/// An integer that the float of its own width holds exactly.
 template <class Word, class Float>
 Id odd_integer(Graph& graph, Id x) {
-  constexpr int kDigits = std::numeric_limits<Float>::digits;
-  constexpr Word kExact = Word{1} << (kDigits - 1);
   const DType type = graph[x].type;
-  const auto bits = Traced<Word>::of(x);
-  const auto is_exact = (is_signed(type) ? bits + kExact : bits) < 2 * kExact;
-  const auto odd = rounded_to_odd(bits, 8 * sizeof(Word) - kDigits);
-  return graph.add(Op::Bitcast, type, select(is_exact, bits, odd).id);
+  return graph.add(Op::Bitcast, type, odd_integer<Float>(Traced<Word>::of(x), is_signed(type)).id);
 }
 
-/// A float32 that any narrower float takes for `x`. It keeps 14 bits, so that it is exact even
-/// among bfloat16's subnormals.
+/// A float32 that any narrower float takes for `x`.
 Id odd_float32(Graph& graph, Id x) {
   const DType type = graph[x].type;
   if (size_of(type) == 4)
     return graph.add(Op::Convert, DType::Float32, odd_integer<uint32_t, float>(graph, x));
   if (is_integer(type)) x = odd_integer<uint64_t, double>(graph, x);
   const auto wide = Traced<uint64_t>::of(graph.add(Op::Convert, DType::Float64, x));
-  return traced::convert<float>(traced::bit_cast<double>(rounded_to_odd(wide, 39))).id;
+  return traced::convert<float>(traced::bit_cast<double>(odd_float64(wide))).id;
 }
 
 template <class T>
@@ -53,11 +40,12 @@ Id whole_number(Id node, Rounding rounding) {
   return nearest.id;
 }
 
-Node detour(Graph& graph, Node cast) {
+Node detour(Graph& graph, Node cast, Target target) {
   const auto [from, to, rounding, saturate] = cast_spec(graph, cast);
   if (is_narrow(from) || (from == DType::Float32 && (is_narrow(to) || to == DType::Int32))) {
     return cast;
   }
+  if (cast_step(target, cast_spec(graph, cast)) != nullptr) return cast;
   if (is_exponent_only(to)) return cast;  // it tells -0 from what float32 would round to that
   Id& x = cast.in[0];
   const bool is_random = rounding == Rounding::Stochastic;
@@ -78,12 +66,12 @@ Node detour(Graph& graph, Node cast) {
 
 }  // namespace
 
-Graph with_detours(const Graph& graph) {
+Graph with_detours(const Graph& graph, Target target) {
   Graph result;
-  const traced::Target target(result);
+  const traced::Target into(result);
   rewrite(graph, graph.effects(), [&](Id, const Node& node) {
     const bool is_ours = node.op == Op::Cast && (node.imm & kUncorrected) == 0;
-    return result.add(is_ours ? detour(result, node) : node);
+    return result.add(is_ours ? detour(result, node, target) : node);
   });
   return result;
 }

@@ -2,10 +2,10 @@
 // arithmetic, which a GPU keeps in its registers, would take forty passes over a tile.
 #pragma once
 
-#include "ir/graph.h"
+#include "backends/cpu/steps.h"
 
 namespace lanewise::cpu {
 
-Graph with_detours(const Graph& graph);
+Graph with_detours(const Graph& graph, Target target);
 
 }  // namespace lanewise::cpu

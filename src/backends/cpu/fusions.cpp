@@ -94,7 +94,7 @@ using RootCode = Bits<Op::Max, Bits<Op::Mul>, Bits<Op::Min> >;
 template <class A>
 using Masked = Tree<Term{Op::Select, DType::Bool, 0}, Primitive<Op::Select>, uint32_t, X, A, X>;
 
-/// The `odd_integer` of detours.cpp, for int32.
+/// The `odd_integer` of odd-inl.h, for int32.
 using ToOdd = Bits<Op::And, Bits<Op::Or, X, Bits<Op::Add, Bits<Op::And> > > >;
 using OddInteger = Tree<Term{Op::Select, DType::Bool, 0}, Primitive<Op::Select>, uint32_t,
                         Bits<Op::Lt, Bits<Op::Add> >, X, ToOdd>;
