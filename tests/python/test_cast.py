@@ -1,6 +1,7 @@
 """Casts as a caller sees them. `lanewise verify` covers every pair of types and every mode."""
 
 import math
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -105,6 +106,25 @@ def test_noise_does_not_depend_on_threads_or_simd():
         for threads in (1, 2, 7):
             lw.set_num_threads(threads)
             assert_same_bits(lw.cast(x, "bfloat16", "stochastic", seed=5), expected)
+
+
+@pytest.mark.usefixtures("cpu_settings")
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+def test_wide_integers_beside_a_tie_round_once_on_each_simd_target(dtype):
+    def nearest_of_8_bits(n):
+        spacing = 2 ** max(abs(n).bit_length() - 8, 0)
+        return float(round(Fraction(n, spacing)) * spacing)
+
+    limits = np.iinfo(dtype)
+    ties = [
+        sign * odd << shift for sign in (1, -1) for odd in (257, 259, 511) for shift in range(56)
+    ]
+    near = [tie + d for tie in ties for k in range(0, 50, 3) for d in (0, 2**k, -(2**k))]
+    values = [n for n in (0, limits.min, limits.max, *near) if limits.min <= n <= limits.max]
+    for target in lw.simd_targets():
+        lw.set_simd_target(target)
+        result = lw.cast(np.array(values, dtype), "bfloat16")
+        assert result.astype(np.float64).tolist() == list(map(nearest_of_8_bits, values))
 
 
 @pytest.mark.parametrize(

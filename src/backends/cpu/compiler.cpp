@@ -240,7 +240,8 @@ class Compiler {
 
 Program lowered_for(Target target, const Program& program) {
   Program result = program;
-  result.graph = lower(with_detours(program.graph, target), [&](const Graph& lowered, const Node& node) {
+  result.graph = lower(with_detours(program.graph, target), [&](const Graph& lowered,
+                                                                const Node& node) {
     if (node.op == Op::Cast && is_plain(cast_spec(lowered, node))) return true;
     // The head and the tail work on single values, and know only primitives.
     const Level coarsest = program.kind == Program::Kind::Grouped ? Level::Group : Level::Entry;
