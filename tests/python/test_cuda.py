@@ -123,6 +123,30 @@ def test_queued_steps_each_read_their_own_gradients(cuda):
     assert train(cuda) == train("cpu")
 
 
+def test_lists_that_take_turns_each_get_their_own_addresses_and_numbers(cuda):
+    """Their tables stay on the device: some of one size, more than are kept, and one too large."""
+
+    @lw.kernel
+    def shifted(x, *, by):
+        return x + by
+
+    lengths = [20, 20, 21, 22, 23, 24, 3000]
+    lists = [list(torch.zeros(n, 4, device=cuda)) for n in lengths]
+    sums, streams = [0.0] * len(lists), [torch.cuda.current_stream(), torch.cuda.Stream()]
+    generator = np.random.default_rng(0)
+    for turn in range(300):
+        k, by = generator.integers(len(lists)), float(generator.integers(1, 3))
+        stream, other = streams[:: 1 if generator.random() < 0.8 else -1]
+        stream.wait_stream(other)
+        with torch.cuda.stream(stream):
+            if turn % 50 == 10:
+                keep_busy(20_000_000)
+            shifted(lists[k], by=by, out=lists[k])
+        sums[k] += by
+    torch.cuda.synchronize()
+    assert [torch.stack(each).unique().tolist() for each in lists] == [[x] for x in sums]
+
+
 def captured(training):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -178,15 +202,31 @@ def test_eager_steps_between_replays_leave_the_graph_as_it_was(cuda):
     assert found.bits() == expected.bits()
 
 
-def count_kernels(training):
-    for _ in range(2):
-        training.step()
+def device_events_of_a_step(training):
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         training.step()
         torch.cuda.synchronize()
-    on_device = [e.name for e in profile.events() if e.device_type.name == "CUDA"]
+    return [e.name for e in profile.events() if e.device_type.name == "CUDA"]
+
+
+def count_kernels(training):
+    for _ in range(2):
+        training.step()
+    on_device = device_events_of_a_step(training)
     return sum(not name.startswith(("Memcpy", "Optimizer.step")) for name in on_device)
+
+
+def test_a_step_uploads_only_the_tables_that_have_changed(cuda):
+    def count_uploads():
+        return sum(name.startswith("Memcpy") for name in device_events_of_a_step(training))
+
+    training = Training(cuda)
+    for _ in range(3):
+        training.step()
+    assert count_uploads() == 0
+    training.optimizer.param_groups[0]["lr"] /= 2
+    assert count_uploads() == 1
 
 
 def test_launches_do_not_grow_with_the_list_or_the_groups(cuda):

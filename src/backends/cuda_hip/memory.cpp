@@ -5,29 +5,77 @@
 #include <memory>
 #include <utility>
 
-namespace lanewise::cuda_hip {
+#include "backends/compiled.h"
 
-Address CallMemory::for_stream(Handle stream, size_t bytes) {
+namespace lanewise::cuda_hip {
+namespace {
+
+void copy_tables(std::span<const Launch> launches, uint64_t* to) {
+  for (const Launch& launch : launches) {
+    if (uploaded_bytes(launch) > 0) to = std::ranges::copy(launch.table, to).out;
+  }
+}
+
+bool equal_tables(std::span<const Launch> launches, const uint64_t* words) {
+  return std::ranges::all_of(launches, [&](const Launch& launch) {
+    return uploaded_bytes(launch) == 0 ||
+           std::equal(launch.table.begin(), launch.table.end(),
+                      std::exchange(words, words + launch.table.size()));
+  });
+}
+
+}  // namespace
+
+CallMemory::OfStream& CallMemory::memory_of(Handle stream) {
   constexpr size_t kMaxStreams = 256;
   const uint64_t id = driver_.identify(stream);
-  if (const auto known = by_stream_.find(id);
-      known != by_stream_.end() && known->second.bytes >= bytes) {
-    return known->second.address;
-  }
   // Nothing tells us that a stream has been destroyed, so now and then all start afresh.
-  if (by_stream_.size() >= kMaxStreams) {
+  if (by_stream_.size() >= kMaxStreams && !by_stream_.contains(id)) {
     driver_.check(driver_.synchronize_device(), "waiting for the device");
-    for (const auto& [other, block] : std::exchange(by_stream_, {})) driver_.free(block.address);
+    for (const auto& [other, own] : std::exchange(by_stream_, {})) {
+      driver_.free(own.scratch.address);
+      for (const Kept& kept : own.tables) driver_.free(kept.block.address);
+    }
   }
+  return by_stream_[id];
+}
+
+Address CallMemory::grow(Block& block, size_t bytes, Handle stream) {
+  if (block.bytes >= bytes) return block.address;
   Block larger{0, bytes};
   driver_.check(has_memory_pools_ ? driver_.allocate_async(&larger.address, bytes, stream)
                                   : driver_.allocate(&larger.address, bytes),
                 "allocating scratch memory");
-  const Address old = std::exchange(by_stream_[id], larger).address;
+  const Address old = std::exchange(block, larger).address;
   if (old != 0)
     driver_.check(has_memory_pools_ ? driver_.free_async(old, stream) : driver_.free(old),
                   "freeing scratch memory");
   return larger.address;
+}
+
+Address CallMemory::for_stream(Handle stream, size_t bytes) {
+  return grow(memory_of(stream).scratch, bytes, stream);
+}
+
+// Tables take the place of those of their own size, which are mostly the same call's.
+Address CallMemory::keep(std::span<const Launch> launches, size_t bytes, Handle stream) {
+  constexpr size_t kMostTables = 4;
+  const size_t words = bytes / sizeof(uint64_t);
+  std::vector<Kept>& tables = memory_of(stream).tables;
+  auto found = std::ranges::find(tables, words, [](const Kept& each) { return each.words.size(); });
+  if (found == tables.end()) {
+    if (tables.size() < kMostTables) tables.emplace_back();
+    found = tables.end() - 1;
+  }
+  std::rotate(tables.begin(), found, found + 1);
+  Kept& kept = tables.front();
+  if (kept.words.size() != words || !equal_tables(launches, kept.words.data())) {
+    kept.words.clear();  // in case the driver fails
+    upload(grow(kept.block, bytes, stream), launches, bytes, stream, false);
+    kept.words.resize(words);
+    copy_tables(launches, kept.words.data());
+  }
+  return kept.block.address;
 }
 
 Address CallMemory::for_graph(Handle graph, size_t bytes) {
@@ -57,7 +105,7 @@ Address CallMemory::for_graph(Handle graph, size_t bytes) {
   return address;
 }
 
-std::span<uint64_t> CallMemory::stage(size_t words) {
+const CallMemory::Staging& CallMemory::stage(size_t words) {
   // The host may run this many uploads ahead of the device before it waits.
   constexpr size_t kMaxAhead = 64;
   constexpr size_t kLeastWords = 512;
@@ -80,18 +128,18 @@ std::span<uint64_t> CallMemory::stage(size_t words) {
                   "allocating pinned memory");
     driver_.check(driver_.create_event(&next.uploaded, kNoTiming), "creating an event");
   }
-  staging_.push_back(next);
-  return {next.words, words};
+  return staging_.emplace_back(next);
 }
 
-void CallMemory::upload(Address to, size_t words, Handle stream, bool for_graph) {
+void CallMemory::upload(Address to, std::span<const Launch> launches, size_t bytes, Handle stream,
+                        bool for_graph) {
   constexpr unsigned kNonBlocking = 1;
   if (for_graph && side_stream_ == nullptr)
     driver_.check(driver_.create_stream(&side_stream_, kNonBlocking), "creating a stream");
-  const Staging& staged = staging_.back();
-  driver_.check(
-      driver_.upload(to, staged.words, words * sizeof(uint64_t), for_graph ? side_stream_ : stream),
-      "uploading a table");
+  const Staging& staged = stage(bytes / sizeof(uint64_t));
+  copy_tables(launches, staged.words);
+  driver_.check(driver_.upload(to, staged.words, bytes, for_graph ? side_stream_ : stream),
+                "uploading a table");
   driver_.check(
       for_graph ? driver_.synchronize(side_stream_) : driver_.record_event(staged.uploaded, stream),
       "uploading a table");
@@ -99,7 +147,10 @@ void CallMemory::upload(Address to, size_t words, Handle stream, bool for_graph)
 
 size_t CallMemory::device_bytes() const {
   size_t bytes = graph_bytes_;
-  for (const auto& [id, block] : by_stream_) bytes += block.bytes;
+  for (const auto& [id, own] : by_stream_) {
+    bytes += own.scratch.bytes;
+    for (const Kept& kept : own.tables) bytes += kept.block.bytes;
+  }
   return bytes;
 }
 

@@ -6,8 +6,10 @@
 #include <map>
 #include <mutex>
 #include <span>
+#include <vector>
 
 #include "backends/cuda_hip/api.h"
+#include "core/backend.h"
 
 namespace lanewise::cuda_hip {
 
@@ -40,10 +42,16 @@ class CallMemory {
   /// Memory that stays a captured graph's for as long as the graph lives.
   Address for_graph(Handle graph, size_t bytes);
 
-  /// Pinned memory that no earlier upload still reads. It is valid until `upload`.
-  std::span<uint64_t> stage(size_t words);
-  /// Copies what was staged, in the order of `stream`; or at once, for a graph.
-  void upload(Address to, size_t words, Handle stream, bool for_graph);
+  /// Copies the tables that are not inline, `bytes` in all, in the order of `stream`; or at once,
+  /// for a graph.
+  void upload(Address to, std::span<const Launch> launches, size_t bytes, Handle stream,
+              bool for_graph);
+
+  /// Up to this size an upload is a good part of a call's time, and tables are worth keeping.
+  static constexpr size_t kMostKeptBytes = size_t{64} << 10;
+  /// Where those tables lie for the next launches on `stream`. A few stay on the device, and a call
+  /// that has the same ones again uploads nothing.
+  Address keep(std::span<const Launch> launches, size_t bytes, Handle stream);
 
   size_t device_bytes() const;
 
@@ -53,15 +61,33 @@ class CallMemory {
     size_t bytes = 0;
   };
 
+  /// A call's tables on the device, and the host's copy of them.
+  struct Kept {
+    Block block;
+    std::vector<uint64_t> words;
+  };
+
+  struct OfStream {
+    Block scratch;
+    /// The latest comes first.
+    std::vector<Kept> tables;
+  };
+
   struct Staging {
     uint64_t* words;
     size_t capacity;
     Handle uploaded;
   };
 
+  OfStream& memory_of(Handle stream);
+  /// Gives a stream's block room for `bytes`. It may lose what it held.
+  Address grow(Block& block, size_t bytes, Handle stream);
+  /// Pinned memory that no earlier upload still reads.
+  const Staging& stage(size_t words);
+
   const Driver& driver_;
   bool has_memory_pools_ = false;
-  std::map<uint64_t, Block> by_stream_;
+  std::map<uint64_t, OfStream> by_stream_;
   /// The longest unused comes first.
   std::deque<Staging> staging_;
   Handle side_stream_ = nullptr;

@@ -101,17 +101,19 @@ void Gpu::submit(Stream stream, const Work& work) {
   const std::scoped_lock lock(mutex_);
   const RelaxedCapture relaxed(driver_);
   const Handle graph = capturing_graph(stream.handle);
-  const Address scratch = graph != nullptr ? memory_.for_graph(graph, layout.bytes())
-                                           : memory_.for_stream(stream.handle, layout.bytes());
+  const bool keeps_tables = graph == nullptr && layout.table_bytes > 0 &&
+                            layout.table_bytes <= CallMemory::kMostKeptBytes;
+  const size_t bytes = keeps_tables ? work.scratch_bytes : layout.bytes();
+  const Address scratch =
+      graph != nullptr ? memory_.for_graph(graph, bytes) : memory_.for_stream(stream.handle, bytes);
   work.fill(scratch);
-  if (const size_t words = layout.table_bytes / sizeof(uint64_t); words > 0) {
-    auto next = memory_.stage(words).begin();
-    for (const Launch& launch : work.launches) {
-      if (uploaded_bytes(launch) > 0) next = std::ranges::copy(launch.table, next).out;
-    }
-    memory_.upload(scratch + layout.tables_at, words, stream.handle, graph != nullptr);
+  Address tables = scratch + layout.tables_at;
+  if (keeps_tables) {
+    tables = memory_.keep(work.launches, layout.table_bytes, stream.handle);
+  } else if (layout.table_bytes > 0) {
+    memory_.upload(tables, work.launches, layout.table_bytes, stream.handle, graph != nullptr);
   }
-  launch_all(work.launches, scratch + layout.tables_at, stream.handle);
+  launch_all(work.launches, tables, stream.handle);
 }
 
 size_t Gpu::scratch_bytes() {
