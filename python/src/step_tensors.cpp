@@ -15,6 +15,8 @@ using Impl = TorchReader::Impl;
 
 /// How many places ahead each link of a chain of pointers is prefetched.
 constexpr size_t kAhead = 6;
+/// From this length, a list is worth sharing among threads.
+constexpr size_t kLongList = 2048;
 
 [[noreturn]] void not_plain() { throw TypeError("is not a plain tensor"); }
 
@@ -41,7 +43,7 @@ View fetch(const void* list, size_t index) {
 template <class Visitor>
 void in_ranges(size_t count, Visitor visit) {
   constexpr size_t kRange = 512;
-  if (count < 4 * kRange) return visit(0, count);
+  if (count < kLongList) return visit(0, count);
   run_tasks((count + kRange - 1) / kRange,
             [&](size_t k) { visit(k * kRange, std::min(count, (k + 1) * kRange)); });
 }
@@ -57,7 +59,6 @@ void find_impls(const std::vector<PyObject*>& objects, std::vector<const Impl*>&
 
 /// Unlike ==, this runs no Python code. A key that a checkpoint brought is not the interned one.
 bool is_named(PyObject* key, PyObject* name) {
-  if (key == name) return true;
   if (!PyUnicode_CheckExact(key) || !PyUnicode_CheckExact(name)) return false;
   const auto bytes = [](PyObject* x) {
     return std::string_view(static_cast<const char*>(PyUnicode_DATA(x)),
@@ -96,6 +97,8 @@ void Lists::raise_versions() const { interop().attr("mark_written")(lists_.at(0)
 
 void Walk::list_rows() {
   Py_ssize_t cursor = 0;
+  params_.reserve(nb::len(state_));
+  rows_.reserve(nb::len(state_));
   for (const nb::handle group : groups_) {
     const nb::object params = group[0];
     const nb::object keys = group[1];
@@ -158,7 +161,9 @@ void Walk::find_state(size_t first, size_t end) {
     PyObject* key = nullptr;
     PyObject* value = nullptr;
     for (Py_ssize_t cursor = 0; PyDict_Next(state, &cursor, &key, &value) != 0;) {
-      const auto name = std::ranges::find_if(names, [&](PyObject* x) { return is_named(key, x); });
+      auto name = std::ranges::find(names, key);
+      if (name == names.end())
+        name = std::ranges::find_if(names, [&](PyObject* x) { return is_named(key, x); });
       if (name != names.end() && key != Py_None) states_[name - names.begin()][i] = value;
     }
     // The last lists may have gaps: the kernel refuses one that matters.
@@ -182,11 +187,22 @@ void Walk::hold_objects() {
   }
 }
 
+View Walk::fetch_state(const void* list, size_t index) {
+  const auto& [walk, impls] = *static_cast<const StateToFind*>(list);
+  if (!walk->has_state_) {
+    walk->find_state(0, impls->size());
+    walk->has_state_ = true;
+  }
+  return fetch(impls, index);
+}
+
 std::vector<Argument> Walk::lend(Caller& caller, Device device) {
   list_rows();
+  // Otherwise the state is found when it is first read, while a GPU measures the gradients.
+  has_state_ = device.is_host() || params_.size() >= kLongList;
   in_ranges(params_.size(), [&](size_t first, size_t end) {
     find_gradients(first, end);
-    find_state(first, end);
+    if (has_state_) find_state(first, end);
   });
   if (std::ranges::all_of(lists_[1], std::logical_not())) not_plain();
 
@@ -194,9 +210,18 @@ std::vector<Argument> Walk::lend(Caller& caller, Device device) {
   caller.keeps_lock = !device.is_host();
   if (device.is_host()) hold_objects();
   std::vector<Argument> arguments;
+  arguments.reserve(lists_.size());
+  to_find_.clear();
+  to_find_.reserve(lists_.size());
   for (const std::vector<const Impl*>& list : lists_) {
-    arguments.emplace_back(list.empty() ? Tensors()
-                                        : Tensors(&list, fetch, list.size(), true, true));
+    if (list.empty()) {
+      arguments.emplace_back(Tensors());
+    } else if (has_state_ || arguments.size() < 2) {
+      arguments.emplace_back(Tensors(&list, fetch, list.size(), true, true));
+    } else {
+      to_find_.push_back({this, &list});
+      arguments.emplace_back(Tensors(&to_find_.back(), fetch_state, list.size(), true));
+    }
   }
   return arguments;
 }

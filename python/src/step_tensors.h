@@ -56,6 +56,12 @@ class Walk : public StepTensors {
     Keys names;
   };
 
+  struct StateToFind {
+    Walk* walk;
+    const std::vector<const Impl*>* impls;
+  };
+
+  static View fetch_state(const void* list, size_t index);
   void list_rows();
   void find_gradients(size_t first, size_t end);
   void find_state(size_t first, size_t end);
@@ -69,6 +75,8 @@ class Walk : public StepTensors {
   /// For each state; empty if no group uses it.
   std::vector<std::vector<PyObject*>> states_;
   std::vector<std::vector<const Impl*>> lists_;
+  bool has_state_ = false;
+  std::vector<StateToFind> to_find_;
   std::vector<nb::object> held_;
 };
 

@@ -113,7 +113,11 @@ void bind_state(nb::module_& module) {
           "state_dtype"_a = nb::none(), "rounding"_a = "nearest_even", "seed"_a = 0,
           "master_weights"_a = false, "state_bits"_a = nb::none());
   nb::class_<StateList>(module, "StateList")
-      .def_ro("name", &StateList::name)
+      // One object for every parameter's state, so that a step knows a key by its address.
+      .def_prop_ro("name",
+                   [](const StateList& list) {
+                     return nb::steal<nb::str>(PyUnicode_InternFromString(list.name.c_str()));
+                   })
       .def_ro("first", &StateList::first)
       .def_ro("needs", &StateList::needs)
       .def_prop_ro("is_scalar", &StateList::is_scalar)

@@ -137,13 +137,14 @@ inline bool TorchReader::read(const Impl* impl, View& into) const {
   const Kind kind = kind_of(impl);
   for (const Known& known : known_) {
     if (known.kind != kind) continue;
-    into = {found.count == 0 ? nullptr : data + found.offset * size_of(known.dtype),
-            found.shape.data(),
-            found.strides.data(),
-            static_cast<int16_t>(found.rank),
-            known.dtype,
-            true,
-            known.device};
+    // Field by field: GCC copies a whole View by wide loads, which wait for the narrow stores.
+    into.data = found.count == 0 ? nullptr : data + found.offset * size_of(known.dtype);
+    into.shape = found.shape.data();
+    into.strides = found.strides.data();
+    into.rank = static_cast<int16_t>(found.rank);
+    into.dtype = known.dtype;
+    into.writable = true;
+    into.device = known.device;
     return true;
   }
   return false;
@@ -163,6 +164,7 @@ inline void TorchReader::prefetch_version(const Impl* impl) {
 }
 
 inline void TorchReader::prefetch(const Impl* impl) {
+#pragma GCC unroll 4
   for (const int at : {16, 80, 144, 183})
     __builtin_prefetch(reinterpret_cast<const char*>(impl) + at);
 }

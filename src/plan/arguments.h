@@ -49,6 +49,8 @@ class alignas(64) Slot {  // threads fill neighbours
 
  private:
   bool take_entry(Scalar::Form form, const View& view, uint64_t word);
+  /// Describes the next entry anew, and drops those after it.
+  void replace_entry(int64_t header, const View& view);
 
   Spread spread_ = Spread::One;
   size_t size_ = 0;

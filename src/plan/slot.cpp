@@ -16,19 +16,25 @@ struct Header {
   uint8_t unused = 0;
 };
 
-/// Out of line, since the usual case would pay for its registers.
-[[gnu::noinline]] void end_with(Recycled<int64_t>& descriptions, size_t at, int64_t header,
-                                const View& view) {
-  const size_t rank = std::max<int>(view.rank, 0);
-  descriptions.resize(at + 1 + 2 * rank);
-  descriptions[at] = header;
-  std::copy_n(view.strides, rank, std::copy_n(view.shape, rank, descriptions.data() + at + 1));
-}
-
 }  // namespace
 
+[[gnu::noinline]] void Slot::replace_entry(int64_t header, const View& view) {
+  check_enum(view.dtype, kDTypeCount, "has a dtype that");
+  check_enum(std::bit_cast<Header>(header).form, static_cast<int>(Scalar::Form::Tensor) + 1,
+             "has a form that");
+  const size_t rank = std::max<int>(view.rank, 0);
+  descriptions_.resize(cursor_ + 1 + 2 * rank);
+  int64_t* const description = descriptions_.data() + cursor_;
+  *description = header;
+  std::copy_n(view.strides, rank, std::copy_n(view.shape, rank, description + 1));
+  starts_.resize(size_ + 1);
+  starts_[size_] = cursor_;
+  words_.resize(size_ + 1);
+}
+
 // An optimizer's step runs this for every tensor, so the usual case only compares.
-inline bool Slot::take_entry(Scalar::Form form, const View& view, uint64_t word) {
+[[gnu::always_inline]] inline bool Slot::take_entry(Scalar::Form form, const View& view,
+                                                    uint64_t word) {
   const auto header =
       std::bit_cast<int64_t>(Header{view.rank, form, view.dtype, view.writable, view.device});
   const size_t rank = std::max<int>(view.rank, 0);
@@ -40,14 +46,7 @@ inline bool Slot::take_entry(Scalar::Form form, const View& view, uint64_t word)
     }
     same &= form != Scalar::Form::Constant || words_[size_] == word;
   }
-  if (!same) {
-    check_enum(view.dtype, kDTypeCount, "has a dtype that");
-    check_enum(form, static_cast<int>(Scalar::Form::Tensor) + 1, "has a form that");
-    end_with(descriptions_, cursor_, header, view);
-    starts_.resize(size_ + 1);
-    starts_[size_] = cursor_;
-    words_.resize(size_ + 1);
-  }
+  if (!same) replace_entry(header, view);
   set_word(size_++, word);
   cursor_ += 1 + 2 * rank;
   return !same;
@@ -66,7 +65,7 @@ bool Slot::take(const Argument& argument) {
   const Spread spread = !argument.is_list() ? Spread::One : tensors ? Spread::Items : Spread::Sets;
   bool changed = spread != spread_ || argument.size() != size_;
   restart(spread);
-  const auto take_tensor = [&](const View& view) {
+  const auto take_tensor = [&](const View& view) __attribute__((always_inline)) {
     const auto form = view.present() ? Scalar::Form::Tensor : Scalar::Form::Absent;
     changed |= take_entry(form, view, reinterpret_cast<uintptr_t>(view.data));
   };
