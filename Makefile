@@ -20,9 +20,10 @@ APT_TEST += mesa-vulkan-drivers vulkan-validationlayers
 
 # PyTorch's wheel also brings the NVRTC that the CUDA back end loads. apache-tvm-ffi brings
 # DLPack's header.
-PIP_BUILD := apache-tvm-ffi>=0.1.16 nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5 torch>=2.10
+PIP_BUILD := apache-tvm-ffi>=0.1.16 nanobind>=2.4 numpy>=1.26 ml_dtypes>=0.5
+PIP_TORCH := torch>=2.10
 PIP_MODEL := transformers>=4.56
-PIP_TEST := pytest pytest-xdist mypy==2.5.0 cloudpickle expecttest gfloat gguf torchao onnx $(PIP_MODEL) accelerate lightning peft trl
+PIP_TEST := $(PIP_TORCH) pytest pytest-xdist mypy==2.5.0 cloudpickle expecttest gfloat gguf torchao onnx $(PIP_MODEL) accelerate lightning peft trl
 PIP_LINT := clang-format==14.0.6 clang-tidy==23.1.7 mypy==2.5.0 ruff==0.17.8
 
 BIN := $(abspath $(VENV))/bin
@@ -135,9 +136,12 @@ lint-tidy: test-environment linters
 	$(BIN)/run-clang-tidy.py -clang-tidy-binary $(BIN)/clang-tidy -p $(BUILD) -j $(JOBS) -quiet \
 	  -source-filter '(?!.*/site-packages/)'
 
+# The build does not need PyTorch, which takes a minute or more to install meanwhile.
 module: environment $(BIN)/lanewise
 	$(configure)
-	cmake --build $(BUILD) -j $(JOBS) --target _core
+	{ $(call pip_install,$(PIP_TORCH)); } & trap wait EXIT; \
+	cmake --build $(BUILD) -j $(JOBS) --target _core; \
+	wait $$!
 
 environment: $(BIN)/pip
 	$(call apt_install,$(APT_BUILD))
