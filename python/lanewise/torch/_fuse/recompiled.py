@@ -28,11 +28,7 @@ _ABSENT = object()
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of its lambdas and comprehensions."""
-    yield from dis.get_instructions(code)
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _instructions(each)
+    return itertools.chain.from_iterable(map(dis.get_instructions, source.nested(code)))
 
 
 @functools.cache

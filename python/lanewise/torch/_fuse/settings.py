@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lanewise.torch._fuse import stand_ins
+from lanewise.torch._fuse import source, stand_ins
 from lanewise.torch._fuse.trial import is_opaque
 
 _NEVER_IN_A_FORWARD = "__init__", "extra_repr", "reset_parameters"
@@ -79,12 +79,9 @@ def _named_attributes(module: nn.Module, classes: list[type]) -> list[tuple[Any,
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str):  # for getattr
-            yield constant
+    for each in source.nested(code):
+        yield from each.co_names
+        yield from (x for x in each.co_consts if isinstance(x, str))  # for getattr
 
 
 def _is_a_setting(holder: Any, name: str) -> bool:

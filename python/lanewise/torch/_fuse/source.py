@@ -14,6 +14,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -24,6 +25,14 @@ class Rewritten(NamedTuple):
     code: CodeType
     #: The children that are called through ADD_AND_CALL.
     after_sums: frozenset[str] = frozenset()
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and that of its functions, lambdas and comprehensions."""
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from nested(each)
 
 
 def _call(function: str, *arguments: ast.expr) -> ast.Call:
@@ -61,12 +70,9 @@ class _RouteCalls(ast.NodeTransformer):
 
 def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
     """The whole file is compiled, since its imports and classes bear on a function's code."""
-    waiting = [compile(tree, like.co_filename, "exec", dont_inherit=True)]
-    for code in waiting:
-        if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno):
-            return code
-        waiting += [each for each in code.co_consts if isinstance(each, CodeType)]
-    return None
+    module = compile(tree, like.co_filename, "exec", dont_inherit=True)
+    place = like.co_name, like.co_firstlineno
+    return next((x for x in nested(module) if (x.co_name, x.co_firstlineno) == place), None)
 
 
 def _first_line(function: ast.FunctionDef) -> int:
