@@ -91,17 +91,17 @@ def _run(arguments: argparse.Namespace) -> int:
     if not chosen and arguments.pattern != limit:
         raise ValueError(f"bench: '{arguments.pattern}' matches none of: {', '.join(others)}")
     devices = [_core.Device(name) for name in arguments.device or []] or [_fastest_device()]
-    size = arguments.size
+    size, full = arguments.size, _core.bench_full_size
     if size is None:
         size = min(_core.bench_size(device) for device in devices)
     elif size.bit_length() > 63:  # the core checks those that it can take
-        raise ValueError(f"bench: size is {size}, but must be a power of two up to {2**28}")
+        raise ValueError(f"bench: size is {size}, but must be a power of two up to {full}")
     columns = [_measure(device, chosen, size) for device in devices]
     if arguments.json:
         results = [dataclasses.asdict(result) for column in columns for result in column]
         print(json.dumps({"size": size, "results": results}, indent=2))
     else:
-        shrunk = "" if size == 2**28 else f", and gpt2's at 1/{2**28 // size:,} of their size"
+        shrunk = "" if size == full else f", and gpt2's at 1/{full // size:,} of their size"
         print(f"Tensors of {size:,} elements{shrunk}. The limit is the copy's rate.")
         print(_table(columns))
     return 0

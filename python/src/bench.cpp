@@ -12,6 +12,7 @@ namespace lanewise {
 void bind_bench(nanobind::module_& module) {
   using namespace nanobind::literals;
   const nanobind::call_guard<OthersMayRun> others_may_run;
+  module.attr("bench_full_size") = bench::kFullSize;
   module.def("bench_names", bench::names);
   module.def("bench_devices", bench::real_devices, others_may_run);
   module.def("bench_size", bench::fitting_size, "device"_a, others_may_run);
