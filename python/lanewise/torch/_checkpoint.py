@@ -17,7 +17,8 @@ from lanewise.torch._state import dtype_for, recode, scalar_state
 from lanewise.torch._support import in_memory_order
 
 if TYPE_CHECKING:
-    from lanewise.torch._optimizer import FusedOptimizer, Group
+    from lanewise.torch._optimizer import FusedOptimizer
+    from lanewise.torch._options import Group
 
 _KEEPS_ALL = _core.Precision(rounding="stochastic", master_weights=True)
 

@@ -10,7 +10,8 @@ import torch
 
 from lanewise import _core
 from lanewise.torch._clip import norm_of
-from lanewise.torch._optimizer import FusedOptimizer, Group, _on
+from lanewise.torch._optimizer import FusedOptimizer, _on
+from lanewise.torch._options import Group
 from lanewise.torch._sharding import placed_like
 
 Checkpoint = dict[str, Any]

@@ -11,7 +11,8 @@ from torch.optim.optimizer import ParamsT
 
 from lanewise import _core
 from lanewise._kernel import Kernel
-from lanewise.torch._optimizer import FusedOptimizer, Group, number
+from lanewise.torch._optimizer import FusedOptimizer, number
+from lanewise.torch._options import Group
 from lanewise.torch._signature import parameters_of
 
 _SHAPES = {

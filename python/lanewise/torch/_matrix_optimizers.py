@@ -13,7 +13,8 @@ from torch.optim._muon import _adjust_lr
 
 from lanewise import _core
 from lanewise._interop import is_sharded
-from lanewise.torch._optimizer import FusedOptimizer, Gradients, Group, number
+from lanewise.torch._optimizer import FusedOptimizer, Gradients, number
+from lanewise.torch._options import Group
 from lanewise.torch._sharding import split_like, whole
 from lanewise.torch._signature import parameters_of
 from lanewise.torch._state import Made

@@ -1,42 +1,36 @@
-"""What every fused optimizer shares."""
+"""The step that every fused optimizer shares."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import math
-import operator
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.optim.optimizer import (
-    ParamsT,
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
 )
 
 from lanewise import _core
 from lanewise._interop import is_sharded
-from lanewise._state_layout import StateLayout
-from lanewise.torch import _checkpoint, _coded, _fork, _remainders, _signature, _state, _wrappers
+from lanewise.torch import _checkpoint, _coded, _fork, _remainders, _state, _wrappers
 from lanewise.torch._clip import norm_of
 from lanewise.torch._fallback import step_with_pytorch
+from lanewise.torch._options import Group, OptimizerWithOptions
 from lanewise.torch._sharding import Shards, local, placed_like
 from lanewise.torch._support import as_real, why_unsupported
 
-Group = dict[str, Any]
 Gradients = dict[torch.Tensor, torch.Tensor]
-
-# Not all of PyTorch's classes have these three, but all of ours take them.
-_FLAGS = {"foreach": None, "fused": None, "capturable": False}
 
 
 def number(value: float | torch.Tensor) -> float | torch.Tensor:
     """A hyperparameter as a kernel takes it. One on a GPU stays there, for the kernel to read."""
+    if type(value) is float:  # asking whether it is a tensor takes several times as long
+        return value
     return value if isinstance(value, torch.Tensor) and not value.is_cpu else float(value)
 
 
@@ -48,35 +42,11 @@ class Outcome(NamedTuple):
     skipped_steps: torch.Tensor
 
 
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(OptimizerWithOptions):
     """Runs a rule as the fused step. It comes before PyTorch's own class among the bases."""
 
-    _rule: ClassVar[_core.Rule]
     #: The rule's state that a checkpoint may lack.
     _optional_state: ClassVar[tuple[str, ...]] = ()
-    # Kept out of param_groups, where a distributed checkpoint would insist on them.
-    _options: ClassVar[tuple[str, ...]] = (
-        "max_grad_norm",
-        "state_dtype",
-        "rounding",
-        "seed",
-        "master_weights",
-        "state_bits",
-        "other_state_keys",
-    )
-
-    #: Those of the options whose names a user's kernel has taken for itself.
-    _shadowed: ClassVar[frozenset[str]] = frozenset()
-
-    max_grad_norm: float | None = None
-    state_dtype: torch.dtype | None = None
-    rounding = "nearest_even"
-    seed = 0
-    master_weights = False
-    state_bits: int | None = None
-    #: State that other code keeps in this optimizer, which a checkpoint may therefore hold.
-    other_state_keys: Sequence[str] = ()
-
     #: Set for one step by a scaler: the loss scale, and a flag that skips the step.
     grad_scale: torch.Tensor | None  # no default: PyTorch's scaler multiplies by what it finds
     found_inf: torch.Tensor | float | None = None
@@ -93,54 +63,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     _steppers: dict[torch.device, _core.Stepper] | None = None
     _outcome: Outcome | None = None
     _shards: dict[torch.device, Shards] | None = None
-    _last_layout: StateLayout | None = None
     #: The last `step` that was found to be bare.
     _bare_step: Any = None
     #: State that took its first value from an option, in a step that was then skipped.
     _unstepped: Sequence[_state.Made] = ()
-
-    def __init__(
-        self,
-        params: ParamsT,
-        *args: Any,
-        max_grad_norm: float | None = None,
-        state_dtype: torch.dtype | str | None = None,
-        rounding: str | None = None,
-        seed: int = 0,
-        master_weights: bool = False,
-        state_bits: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        name = type(self).__name__
-        self._check_limit(max_grad_norm)
-        if rounding not in (None, "nearest_even", "stochastic"):
-            raise ValueError(
-                f"{name}: rounding is {rounding!r}, but must be 'nearest_even' or 'stochastic'"
-            )
-        if not hasattr(seed, "__index__"):
-            raise TypeError(f"{name}: seed is {seed!r}, but must be an integer")
-        if state_bits is not None and not (isinstance(state_bits, int) and 0 < state_bits <= 64):
-            raise ValueError(f"{name}: state_bits is {state_bits!r}, but must be 8 or None")
-        self.max_grad_norm = max_grad_norm
-        self.state_dtype = _state.parse_state_dtype(name, state_dtype)
-        self.rounding, self.seed = rounding or "nearest_even", operator.index(seed)
-        self.master_weights, self.state_bits = bool(master_weights), state_bits
-
-        fused, own = kwargs.get("fused"), inspect.signature(super().__init__).parameters
-        for flag in _FLAGS.keys() - own.keys():
-            kwargs.pop(flag, None)
-        super().__init__(params, *args, **kwargs)
-        if fused:
-            self._step_supports_amp_scaling = True
-        self._check_state_bits()
-        squares = [each.name for each in self._layout().lists if each.may_hold_squares]
-        if squares and self.state_dtype == torch.float16:
-            warnings.warn(
-                f"{name}: state_dtype is float16, in which the square of a gradient under 2e-4 "
-                f"underflows to zero. If {' or '.join(squares)} holds such squares, the weights "
-                "will move much too far. bfloat16 has the same size and float32's range",
-                stacklevel=3,
-            )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -153,32 +79,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The attributes that a wrapper must not have of its own."""
         return [*cls._options, *Outcome._fields, "grad_scale", "found_inf", "had_gradients"]
 
-    @classmethod
-    def _declare(cls, own: list[inspect.Parameter]) -> None:
-        """The constructor's signature: the class's own parameters, then what all classes take."""
-        flags = [
-            inspect.Parameter(
-                key, inspect.Parameter.KEYWORD_ONLY, default=x, annotation=bool | None
-            )
-            for key, x in _FLAGS.items()
-        ]
-        _signature.declare(cls, own + flags + _signature.parameters_of(FusedOptimizer.__init__))
-
-    def add_param_group(self, param_group: Group) -> None:
-        """As PyTorch's, which would keep one of our options in a group and never read it."""
-        name = type(self).__name__
-        for key in FusedOptimizer._options if isinstance(param_group, dict) else ():
-            value = param_group.get(key)
-            if key == "state_dtype":
-                value = _state.parse_state_dtype(name, value)
-            # ZeroRedundancyOptimizer repeats the constructor's arguments in each group.
-            if value is not None and value != getattr(self, key) and key not in self._shadowed:
-                raise ValueError(
-                    f"{name}: group {len(self.param_groups)} has {key}, which is "
-                    "an option of the whole optimizer; pass it to the constructor"
-                )
-        super().add_param_group(param_group)
-
     def _hyperparameters(self, group: Group) -> list[Any]:
         """The rule's scalars after its state."""
         raise NotImplementedError
@@ -187,15 +87,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Reads all that a step would, so that a checkpoint which lacks any of it is refused."""
         self._hyperparameters(group)
 
-    def _layout(self) -> StateLayout:
-        """For the options as they are now."""
-        options = self.state_dtype, self.rounding, self.seed, self.master_weights, self.state_bits
-        layout = self._last_layout
-        if layout is None or layout.options != options:
-            if layout is not None and layout.options[-1] != self.state_bits:
-                self._plain_stepper = None  # the state has to change its form
-            layout = self._last_layout = StateLayout(self._rule, options)
-        return layout
+    def _on_new_state_bits(self) -> None:
+        self._plain_stepper = None  # the state has to change its form
 
     def _is_watched(self) -> bool:
         """Whether a call of `step` would run other code before the update."""
@@ -289,22 +182,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         kept = (*self._options, "_step_supports_amp_scaling", "_unstepped")
         return super().__getstate__() | {k: v for k, v in vars(self).items() if k in kept}
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def _check_limit(self, limit: float | None) -> None:
-        if limit is not None and not limit > 0:
-            name = type(self).__name__
-            raise ValueError(f"{name}: max_grad_norm is {limit}, but must be positive")
-
-    def _check_state_bits(self) -> None:
-        if self.state_bits is not None:
-            layout = self._layout()
-            layout.check_state_bits(self.param_groups)
-            for place, param in enumerate(self._parameters()):
-                where = f"{type(self).__name__}: params[{place}]"
-                _coded.check_parameter(where, param, layout.codings[0])
-
     def _place_outcome(self, params: list[torch.Tensor]) -> Outcome:
         device = params[0].device if params else torch.device("cpu")
         is_wide = any(p.dtype in (torch.float64, torch.complex128) for p in params)
@@ -352,11 +229,14 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _step_plain(self) -> bool:
         """The steady step: plain real tensors on one device, whose state exists."""
-        layout = self._layout()
-        stepper, groups = self._plain_stepper, self.param_groups
-        if stepper is None or any(group.get("differentiable") for group in groups):
+        layout, stepper = self._layout(), self._plain_stepper
+        if stepper is None:
             return False
-        lists = [(group["params"], layout.keys(group)) for group in groups]
+        lists = []
+        for group in self.param_groups:
+            if group.get("differentiable"):
+                return False
+            lists.append((group["params"], layout.keys(group)))
         tensors = _core.Walk(lists, self.state, layout.stand_ins)
         outcome = self._outcome or ()
         inputs: tuple[Any, ...] = self.max_grad_norm, self._scale, self.found_inf, *outcome

@@ -10,7 +10,8 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from lanewise import _core
-from lanewise.torch._optimizer import FusedOptimizer, Group, number
+from lanewise.torch._optimizer import FusedOptimizer, number
+from lanewise.torch._options import Group
 from lanewise.torch._signature import parameters_of
 from lanewise.torch._state import Made
 
