@@ -29,6 +29,7 @@ include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 include(cmake/highway.cmake)
 include(cmake/internal.cmake)
+include(cmake/precompiled.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS
   src/core/*.cpp src/ir/*.cpp src/trace/*.cpp src/autodiff/*.cpp src/schedule/*.cpp src/plan/*.cpp
@@ -52,12 +53,14 @@ target_include_directories(lanewise
   PRIVATE src ${HIGHWAY_INCLUDE_DIR})
 # Flags and not Threads::Threads, which the user of a static library would have to find again.
 target_link_libraries(lanewise PRIVATE ${CMAKE_THREAD_LIBS_INIT} ${CMAKE_DL_LIBS})
+precompile(lanewise)
 # The interpreter's plain loops are left to the vectorizer.
 file(GLOB vectorized src/backends/cpu/primitives.cpp src/backends/cpu/folds.cpp
   src/backends/cpu/*interpreter.cpp src/backends/cpu/machine.cpp src/backends/cpu/tile.cpp
   src/tools/verify/*.cpp)
 set_source_files_properties(${vectorized} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 set_property(SOURCE src/backends/cpu/primitives.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-trapping-math)
+set_property(SOURCE src/backends/cpu/primitives.cpp PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 # GCC interleaves the long chains of several vectors only when asked.
 set_source_files_properties(src/backends/cpu/functions.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")

@@ -10,6 +10,7 @@ file(GLOB bindings CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
 target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(_core PRIVATE lanewise_internal)
+precompile(_core <nanobind/nanobind.h>)
 
 # The build runs the module to write its stub, as nanobind's own stub generator does.
 function(write_stub path)
