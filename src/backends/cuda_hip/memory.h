@@ -49,8 +49,8 @@ class CallMemory {
 
   /// Up to this size an upload is a good part of a call's time, and tables are worth keeping.
   static constexpr size_t kMostKeptBytes = size_t{64} << 10;
-  /// Where those tables lie for the next launches on `stream`. A few stay on the device, and a call
-  /// that has the same ones again uploads nothing.
+  /// Where those tables lie for the next launches on `stream`. The last of each of a few sizes
+  /// stay on the device, and are not uploaded again.
   Address keep(std::span<const Launch> launches, size_t bytes, Handle stream);
 
   size_t device_bytes() const;
