@@ -93,6 +93,13 @@ inline size_t uploaded_bytes(const Launch& launch) {
   return source_of(launch).inline_table ? 0 : launch.table.size_bytes();
 }
 
+/// Puts the uploaded tables one after another.
+inline void gather_tables(std::span<const Launch> launches, void* to) {
+  auto* next = static_cast<std::byte*>(to);
+  for (const Launch& launch : launches)
+    next = std::ranges::copy(std::as_bytes(launch.table).first(uploaded_bytes(launch)), next).out;
+}
+
 /// A call's device memory: its scratch, and then the uploaded tables, one after another.
 struct CallLayout {
   explicit CallLayout(const Work& work) : tables_at((work.scratch_bytes + 15) / 16 * 16) {

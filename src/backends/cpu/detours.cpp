@@ -50,7 +50,7 @@ Node detour(Graph& graph, Node cast, Target target) {
   Id& x = cast.in[0];
   const bool is_random = rounding == Rounding::Stochastic;
   if (is_float(from) && is_integer(to)) {
-    if (is_random || rounding == Rounding::TowardZero) return cast;
+    if (is_random) return cast;
     x = (from == DType::Float32 ? whole_number<float> : whole_number<double>)(x, rounding);
     cast.imm = cast_imm(Rounding::TowardZero, saturate);
   } else if (!is_float(to) || !is_narrow(to)) {

@@ -10,12 +10,6 @@
 namespace lanewise::cuda_hip {
 namespace {
 
-void copy_tables(std::span<const Launch> launches, uint64_t* to) {
-  for (const Launch& launch : launches) {
-    if (uploaded_bytes(launch) > 0) to = std::ranges::copy(launch.table, to).out;
-  }
-}
-
 bool equal_tables(std::span<const Launch> launches, const uint64_t* words) {
   return std::ranges::all_of(launches, [&](const Launch& launch) {
     return uploaded_bytes(launch) == 0 ||
@@ -73,7 +67,7 @@ Address CallMemory::keep(std::span<const Launch> launches, size_t bytes, Handle 
     kept.words.clear();  // in case the driver fails
     upload(grow(kept.block, bytes, stream), launches, bytes, stream, false);
     kept.words.resize(words);
-    copy_tables(launches, kept.words.data());
+    gather_tables(launches, kept.words.data());
   }
   return kept.block.address;
 }
@@ -137,7 +131,7 @@ void CallMemory::upload(Address to, std::span<const Launch> launches, size_t byt
   if (for_graph && side_stream_ == nullptr)
     driver_.check(driver_.create_stream(&side_stream_, kNonBlocking), "creating a stream");
   const Staging& staged = stage(bytes / sizeof(uint64_t));
-  copy_tables(launches, staged.words);
+  gather_tables(launches, staged.words);
   driver_.check(driver_.upload(to, staged.words, bytes, for_graph ? side_stream_ : stream),
                 "uploading a table");
   driver_.check(

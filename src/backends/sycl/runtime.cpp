@@ -19,12 +19,6 @@ namespace {
 
 using Kernels = KernelCache<std::unique_ptr<const Function>>;
 
-void gather_tables(std::span<const Launch> launches, std::byte* to) {
-  for (const Launch& launch : launches) {
-    to = std::ranges::copy(std::as_bytes(launch.table).first(uploaded_bytes(launch)), to).out;
-  }
-}
-
 uint64_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
 class SyclRuntime : public Runtime {
