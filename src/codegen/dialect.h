@@ -39,16 +39,22 @@ struct Dialect {
   /// `inline_words` is the size of a table that travels in the arguments, or zero.
   std::function<std::string(std::string_view shared, int inline_words)> entry;
   int max_inline_words = 0;
-  /// The device's own way with a named node. An empty name leaves it to lowering.
+  /// The device's own way with a named node or a division. An empty name leaves it to lowering, or
+  /// to the vocabulary.
   std::function<Helper(const Graph& graph, const Node& named)> native;
   /// What lowering is to correct.
   Flaws flaws{};
   /// How many neighbouring threads can shuffle. No result depends on it.
   int subgroup = 1;
-  /// Follows the prelude in a kernel with Units::has_much_arithmetic.
-  std::string_view for_much_arithmetic{};
+  /// If the compiler can be held to Units::workgroups: what then follows the prelude. That defines
+  /// FORGET(word), after which nothing that was computed from the word is reused. Without it,
+  /// Units::is_tight and Units::loads_early are ignored too.
+  std::function<std::string(int workgroups)> to_fit{};
   /// In place of PREFETCH: a word is loaded ahead, which takes a register.
   bool prefetches_by_loading = false;
+  /// Gives a whole word of a node's results, of so many bits each, from an array of its first
+  /// operands. It must turn zeros into zero. An empty name, or no function, leaves them to shifts.
+  std::function<Helper(const Graph& graph, const Node& node, int bits)> word_of{};
 };
 
 struct Source {

@@ -177,16 +177,12 @@ void FlatMover::load() {
 }
 
 void FlatMover::begin_vector() {
-  for (const int k : stores_) out_.line("u32 out", k, "[", packed(k).words, "];");
-}
-
-void FlatMover::put(int operand, const std::string& bits) {
-  packed(operand).set(out_, text("out", operand), "j", bits);
+  for (const int k : stores_) out_.line("u32 ", words(k), "[", packed(k).words, "];");
 }
 
 void FlatMover::store_vector() {
   for (const int k : stores_) {
-    const std::string out = text("out", k);
+    const std::string out = words(k);
     const bool in_vectors = access(k) == Access::Dense || access(k) == Access::Vector;
     if (in_vectors) {
       out_.open("if (full && ", packed(k).is_aligned(text("address", k)), ")");

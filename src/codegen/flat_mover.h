@@ -26,8 +26,9 @@ class FlatMover {
   std::string has_element() const;
   std::string loaded(int operand) const;
 
+  /// Declares the words of each operand that is stored, as `words(operand)`.
   void begin_vector();
-  void put(int operand, const std::string& bits);
+  static std::string words(int operand) { return text("out", operand); }
   void store_vector();
 
  private:

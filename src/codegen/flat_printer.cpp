@@ -16,6 +16,7 @@
 #include "codegen/addressing.h"
 #include "codegen/expression.h"
 #include "codegen/flat_mover.h"
+#include "codegen/packing.h"
 #include "codegen/printers.h"
 #include "codegen/statements.h"
 #include "ir/machine_type.h"
@@ -33,7 +34,12 @@ class FlatPrinter {
       : program_(program),
         graph_(program.graph),
         code_(graph_, dialect, out_, [this](Id id) { return fetch(id); }),
-        mover_(program, out_) {}
+        mover_(program, out_) {
+    for (const Id id : nodes_of(Op::Store, Op::Store)) {
+      const auto operand = static_cast<int>(graph_[id].imm);
+      packings_.try_emplace(id, program, id, dialect, FlatMover::words(operand));
+    }
+  }
 
   Source print() {
     const int chunk = program_.has_reductions() ? kSumChunk : mover_.step();
@@ -75,7 +81,7 @@ class FlatPrinter {
       const Node& node = graph_[id];
       if (section_of(node) != section) continue;
       if (node.op == Op::Store) {
-        mover_.put(static_cast<int>(node.imm), code_.bits(node.in[0]));
+        packings_.at(id).put(code_, out_);
       } else if (node.op == Op::Raise) {
         out_.line("if (", code_.value(node.in[2]), " && ", mover_.has_element(), ") raised", id,
                   " = true;");
@@ -153,9 +159,11 @@ class FlatPrinter {
     out_.unrolled("u", mover_.vectors());
     out_.open("if (", mover_.has_vector(), ")");
     mover_.begin_vector();
+    for (const auto& [id, packing] : packings_) packing.begin(out_);
     out_.unrolled("j", program_.walk.vector);
     print_section(Section::Body);
     out_.close();
+    for (const auto& [id, packing] : packings_) packing.end(code_, out_);
     mover_.store_vector();
     out_.close(2);
   }
@@ -193,6 +201,8 @@ class FlatPrinter {
   Writer out_;
   Statements code_;
   FlatMover mover_;
+  /// By Store.
+  std::map<Id, Packing> packings_;
 };
 
 }  // namespace

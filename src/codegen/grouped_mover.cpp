@@ -40,9 +40,10 @@ void GroupedMover::find_task() {
   };
   const bool is_row = units_.extents.width == Extents::kWhole;
   out_.line("u32 lane = THREAD % ", units_.threads, "u;");
+  // A workgroup has at least one task. What plainly does not depend on the thread is computed once.
   out_.line(type, " task = ", index("chunk"), " * ", kWorkgroup / units_.threads, " + ",
-            index(text("THREAD / ", units_.threads, "u")), ";");
-  out_.line("bool has_task = task < tasks;");
+            is_alone() ? "0" : index(text("THREAD / ", units_.threads, "u")), ";");
+  out_.line("bool has_task = ", is_alone() ? "true" : "task < tasks", ";");
   out_.line("if (!has_task) task = 0;");
   out_.line(type, " stripe = ",
             is_row ? "task" : quotient(walk, "task", "across", divider(Cut::AcrossDivider)), ";");
@@ -51,6 +52,11 @@ void GroupedMover::find_task() {
   out_.line(type, " x0 = ",
             is_row ? "0" : text("(task - stripe * across) << ", int{units_.extents.width}), ";");
   out_.line(type, " y0 = band * band_rows;");
+}
+
+// All of a workgroup's threads must take as many turns, since they meet at barriers.
+std::string GroupedMover::has_turn() const {
+  return text("row < band_rows && ", is_alone() ? "y0 + " : "", "row < height");
 }
 
 void GroupedMover::place_units() {
@@ -63,7 +69,8 @@ void GroupedMover::place_units() {
   }
   out_.line("bool has_row[", units_.rows, "];");
   out_.unrolled("u", units_.rows);
-  out_.line("has_row[u] = has_task && y0 + row + ", index("u"), " < height;");
+  out_.line("has_row[u] = ", is_alone() ? "u == 0u || " : "has_task && ", "y0 + row + ", index("u"),
+            " < height;");
   out_.line(type, " rest = plane * height + y0 + row + ", index("u"), ";");
   for (const int k : operands) out_.line("offset", k, "[u] = 0;");
   add_offsets(program_, out_, 1, operands, "[u]");
@@ -91,12 +98,13 @@ std::string GroupedMover::unit_length() const {
 }
 
 GroupedMover::Reach GroupedMover::reach(std::string_view has_row) const {
-  const std::string row = text(has_row, is_square() ? "y0 + dy[r] < height && " : "");
+  if (units_.is_filled) return {std::string(has_row), std::string(has_row)};
+  const std::string row = text(has_row, is_square() ? " && y0 + dy[r] < height && " : " && ");
   const std::string vector = row + "x[r] < size0";
   return {vector, units_.has_whole_vectors ? vector : text(row, column_, " < size0")};
 }
 
-std::string GroupedMover::has_element() const { return reach("has_row[u] && ").has_element; }
+std::string GroupedMover::has_element() const { return reach("has_row[u]").has_element; }
 
 std::string GroupedMover::offset(int operand, std::string_view column) const {
   const auto [width, height, outer] = program_.operands[operand].extents;
@@ -127,8 +135,8 @@ std::string GroupedMover::element_address(int operand) const {
               "u / 8u)");
 }
 
-std::string GroupedMover::array(int operand) const {
-  return text("in", operand,
+std::string GroupedMover::array(int operand, std::string_view name) const {
+  return text(name, operand,
               is_repeated(operand)   ? "[r]"
               : is_per_unit(operand) ? "[u]"
                                      : text("[u * ", units_.vectors, "u + r]"));
@@ -144,6 +152,22 @@ int GroupedMover::open_loops(int operand) {
   if (!is_repeated(operand)) out_.unrolled("u", units_.rows);
   if (!is_per_unit(operand)) out_.unrolled("r", units_.vectors);
   return is_repeated(operand) || is_per_unit(operand) ? 1 : 2;
+}
+
+int GroupedMover::count_vectors(int operand) const {
+  return (is_repeated(operand) ? 1 : units_.rows) * (is_per_unit(operand) ? 1 : units_.vectors);
+}
+
+void GroupedMover::declare(int operand, std::string_view name) {
+  out_.line("u32 ", name, operand, "[", count_vectors(operand), "][",
+            Packed(program_, operand).words, "];");
+}
+
+void GroupedMover::for_each_word(int operand, std::string_view statement) {
+  const int braces = open_loops(operand);
+  out_.unrolled("w", Packed(program_, operand).words);
+  out_.line(statement);
+  out_.close(braces + 1);
 }
 
 void GroupedMover::load_elements(int operand) {
@@ -181,13 +205,12 @@ void GroupedMover::load(const std::vector<int>& operands) {
   std::vector<int> packed;
   std::vector<std::string> aligned;
   for (const int k : operands) {
-    const int count = (is_repeated(k) ? 1 : units_.rows) * (is_per_unit(k) ? 1 : units_.vectors);
     if (is_packed(k)) {
-      out_.line("u32 in", k, "[", count, "][", Packed(program_, k).words, "];");
+      declare(k, "in");
       aligned.push_back(Packed(program_, k).is_aligned(text("address", k)));
       packed.push_back(k);
     } else {
-      out_.line(word_name(program_.operands[k].bytes()), " in", k, "[", count, "]",
+      out_.line(word_name(program_.operands[k].bytes()), " in", k, "[", count_vectors(k), "]",
                 access(k) == Access::Gather ? text("[", program_.walk.vector, "]") : "", ";");
       load_elements(k);
     }
@@ -198,6 +221,36 @@ void GroupedMover::load(const std::vector<int>& operands) {
   out_.otherwise();
   for (const int k : packed) load_elements(k);
   out_.close();
+}
+
+void GroupedMover::begin_early_loads(const std::vector<int>& operands) {
+  for (const int k : operands) {
+    declare(k, "next");
+    for_each_word(k, text(array(k, "next"), "[w] = 0u;"));
+  }
+}
+
+// The inner scope hides this turn's names, so that the next turn is placed and loaded as any is.
+void GroupedMover::load_early(const std::vector<int>& operands) {
+  const std::string_view type = index_type(program_.walk);
+  for (const int k : operands) {
+    declare(k, "in");
+    for_each_word(k, text(array(k), "[w] = ", array(k, "next"), "[w];"));
+  }
+  out_.line(type, " next_row = row + ", units_.rows, ";");
+  out_.open();
+  out_.line(type, " row = next_row;");
+  out_.open("if (", has_turn(), ")");
+  place_units();
+  load(operands);
+  for (const int k : operands) for_each_word(k, text(array(k, "next"), "[w] = ", array(k), "[w];"));
+  out_.close(2);
+}
+
+void GroupedMover::forget(const std::vector<int>& operands) {
+  for (const int k : operands) {
+    if (is_packed(k)) for_each_word(k, text("FORGET(", array(k), "[w]);"));
+  }
 }
 
 void GroupedMover::begin_prefetches(const std::vector<int>& operands, bool by_loading) {
@@ -218,10 +271,11 @@ void GroupedMover::begin_prefetches(const std::vector<int>& operands, bool by_lo
 
 void GroupedMover::prefetch() {
   for (const int k : prefetched_) {
-    const std::string ahead = address(k, text("x[r] + ", units_.rows, " * stride", k, "_1"));
-    const std::string is_there =
-        text(reach(k).has_vector, " && row + ", units_.rows, " < band_rows && y0 + row + ",
-             index("u"), " + ", units_.rows, " < height");
+    const int rows = units_.rows_ahead > 0 ? units_.rows_ahead : units_.rows;
+    const std::string ahead = address(k, text("x[r] + ", rows, " * stride", k, "_1"));
+    std::string is_there =
+        text(reach(k).has_vector, " && y0 + row + ", index("u"), " < height - ", rows);
+    if (units_.rows_ahead == 0) is_there += text(" && row + ", rows, " < band_rows");
     const int braces = open_loops(k);
     if (prefetches_by_loading_) {
       // A thread waits for a load at its first use, so that comes a step later.
@@ -255,54 +309,36 @@ void GroupedMover::store_group(int operand, std::string_view bits, Loop within) 
             address(operand, is_per_unit(operand) ? "x0" : "x[r]"), ", ", bits, ");");
 }
 
-void GroupedMover::begin_vector(int operand) {
-  if (is_packed(operand) || is_nibble(operand))
-    out_.line("u32 out", operand, "[", Packed(program_, operand).words, "];");
-}
-
-void GroupedMover::put(int operand, std::string_view bits) {
-  if (is_packed(operand))
-    return Packed(program_, operand).set(out_, text("out", operand), "j", bits);
-  if (is_nibble(operand)) {
-    return Packed(program_, operand)
-        .set(out_, text("out", operand), "j", text("(", has_element(), " ? ", bits, " : 0u)"));
-  }
+void GroupedMover::store_element(int operand, std::string_view bits) {
   out_.line("if (", has_element(), ") store", program_.operands[operand].bytes(), "(",
-            address(operand, column_), ", ", bits, ");");
+            element_address(operand), ", ", bits, ");");
 }
 
 // A vector starts at an even column, so its thread has both halves of each byte.
 void GroupedMover::store_nibbles(int operand) {
-  out_.unrolled("j", program_.walk.vector);
-  out_.line("if (j % 2u == 0u && ", has_element(), ") store1(", element_address(operand), ", out",
-            operand, "[j / 8u] >> (j % 8u * 4u) & 0xffu);");
+  out_.open("if (j % 2u == 0u)");
+  out_.line("u32 both = ", words(operand), "[j / 8u] >> (j % 8u * 4u);");
+  store_element(operand, units_.has_whole_vectors
+                             ? "both & 0xffu"
+                             : text("both & (", column_, " + 1 < size0 ? 0xffu : 0xfu)"));
   out_.close();
 }
 
-void GroupedMover::store_packed(int operand, const Reach& reach, const std::string& first,
-                                const std::string& each) {
+void GroupedMover::store_words(int operand) {
   const Packed packed(program_, operand);
-  const std::string words = text("out", operand);
-  out_.open("if (", reach.has_vector, ")");
-  out_.open("if (", packed.is_aligned(text("address", operand)), ")");
-  packed.store(out_, words, first);
-  out_.otherwise();
+  out_.open("if (", reach(operand).has_vector, ")");
+  if (is_packed(operand)) {
+    out_.open("if (", packed.is_aligned(text("address", operand)), ")");
+    packed.store(out_, words(operand), address(operand, "x[r]"));
+    out_.otherwise();
+  }
+  out_.unrolled("j", program_.walk.vector);
   if (is_nibble(operand)) {
     store_nibbles(operand);
   } else {
-    out_.unrolled("j", program_.walk.vector);
-    out_.line("store", packed.element_bits / 8, "(", each, ", ", packed.get(words, "j"), ");");
-    out_.close();
+    store_element(operand, packed.get(words(operand), "j"));
   }
-  out_.close(2);
-}
-
-void GroupedMover::store_vector(int operand) {
-  if (is_packed(operand)) {
-    store_packed(operand, reach(operand), address(operand, "x[r]"), element_address(operand));
-  } else if (is_nibble(operand)) {
-    store_nibbles(operand);
-  }
+  out_.close(is_packed(operand) ? 3 : 2);
 }
 
 std::string GroupedMover::band_address(int operand, std::string_view column) const {
@@ -314,27 +350,29 @@ void GroupedMover::load_band(int operand, std::string_view array, DType type) {
   const std::string bits = text("load", size_of(type), "(", band_address(operand, column_), ")");
   out_.unrolled("r", units_.vectors);
   out_.unrolled("j", program_.walk.vector);
-  out_.line("if (", reach("has_task && ").has_element, ") ", array, " = ",
+  out_.line("if (", reach("has_task").has_element, ") ", array, " = ",
             reinterpret(bits, word_type(type), type), ";");
   out_.close(2);
 }
 
 void GroupedMover::store_band(int operand, std::string_view array, DType type) {
   const std::string bits = reinterpret(array, type, word_type(type));
-  const Reach has = reach("has_task && ");
+  const Packed packed(program_, operand);
+  const Reach has = reach("has_task");
   out_.unrolled("r", units_.vectors);
-  begin_vector(operand);
-  out_.unrolled("j", program_.walk.vector);
   if (is_packed(operand)) {
-    put(operand, bits);
-  } else {
-    out_.line("if (", has.has_element, ") store", size_of(type), "(",
-              band_address(operand, column_), ", ", bits, ");");
+    out_.open("if (", has.has_vector, " && ", packed.is_aligned(text("address", operand)), ")");
+    out_.line("u32 sums[", packed.words, "];");
+    out_.unrolled("j", program_.walk.vector);
+    packed.set(out_, "sums", "j", bits);
+    out_.close();
+    packed.store(out_, "sums", band_address(operand, "x[r]"));
+    out_.otherwise();
   }
-  out_.close();
-  if (is_packed(operand))
-    store_packed(operand, has, band_address(operand, "x[r]"), band_address(operand, column_));
-  out_.close();
+  out_.unrolled("j", program_.walk.vector);
+  out_.line("if (", has.has_element, ") store", size_of(type), "(", band_address(operand, column_),
+            ", ", bits, ");");
+  out_.close(is_packed(operand) ? 3 : 2);
 }
 
 }  // namespace lanewise

@@ -20,6 +20,7 @@
 #include "codegen/exchange.h"
 #include "codegen/expression.h"
 #include "codegen/grouped_mover.h"
+#include "codegen/packing.h"
 #include "codegen/printers.h"
 #include "ir/machine_type.h"
 #include "ir/sweeps.h"
@@ -69,7 +70,7 @@ class GroupedPrinter {
   std::string zero(Id id) const { return text("TO(", type_name(term_type(id)), ", 0)"); }
   /// A lane past the end takes no part in a reduction.
   std::string masked(Id id, std::string_view term) const {
-    return text(mover_.has_element(), " ? ", term, " : ", zero(id));
+    return text(mover_.has_column(), " ? ", term, " : ", zero(id));
   }
   std::string column_sum(Id id) const {
     return text("column", id, "[r * ", program_.walk.vector, "u + j]");
@@ -105,15 +106,22 @@ class GroupedPrinter {
   }
 
   bool has_turns() const { return !columns_.empty() || units_.turns > 1; }
+  bool is_tight() const { return units_.is_tight && dialect_.to_fit; }
 
-  void open_band() {
+  /// With operands that are loaded a turn early, a turn before the first only loads.
+  void open_band(const std::vector<int>& early = {}) {
     const std::string_view type = index_type(program_.walk);
+    mover_.begin_early_loads(early);
     if (!has_turns()) {
       out_.open();
       out_.line(type, " row = 0;");
     } else {
-      out_.open("for (", type, " row = 0; row < band_rows && row < height; row += ", units_.rows,
-                ")");
+      out_.open("for (", type, " row = ", early.empty() ? 0 : -units_.rows, "; ", mover_.has_turn(),
+                "; row += ", units_.rows, ")");
+    }
+    if (!early.empty()) {
+      mover_.load_early(early);
+      out_.line("if (row < 0) continue;");
     }
     mover_.place_units();
   }
@@ -150,14 +158,25 @@ class GroupedPrinter {
     mover_.place_vectors("0");
     begin_columns();
     mover_.load(loads({&pass, 1}, [&](int operand) { return mover_.is_repeated(operand); }));
-    const std::vector<int> streams =
-        loads({&pass, 1}, [&](int operand) { return !mover_.is_repeated(operand); });
+    const auto is_early = [&](int operand) {
+      return units_.loads_early && dialect_.to_fit &&
+             program_.walk.access[operand] == Access::Vector;
+    };
+    const std::vector<int> early = loads({&pass, 1}, is_early);
+    const std::vector<int> streams = loads({&pass, 1}, [&](int operand) {
+      return !mover_.is_repeated(operand) && !is_early(operand);
+    });
     // Column sums take registers, so few workgroups fit, and memory would idle while they compute.
-    if (has_turns()) mover_.begin_prefetches(streams, dialect_.prefetches_by_loading);
-    open_band();
+    if (has_turns() || (units_.rows_ahead > 0 && !dialect_.prefetches_by_loading))
+      mover_.begin_prefetches(streams, dialect_.prefetches_by_loading);
+    open_band(early);
     mover_.load(streams);
     mover_.prefetch();
-    for (const Sweep& sweep : pass) print_sweep(sweep, &sweep == &pass.back());
+    for (const Sweep& sweep : pass) {
+      if (is_tight() && &sweep != &pass.front())
+        mover_.forget(loads({&pass, 1}, [](int) { return true; }));
+      print_sweep(sweep, &sweep == &pass.back());
+    }
     out_.close();
     mover_.end_prefetches();
     store_columns();
@@ -263,8 +282,10 @@ class GroupedPrinter {
         out_.line("if (", code_.value(node.in[2]), " && ", is_there, ") raised", id, " = true;");
       } else if (loop_of(id) != Loop::Element) {
         mover_.store_group(operand_of(id), code_.bits(node.in[0]), loop);
+      } else if (is_store_of_words(id)) {
+        packing(id).put(code_, out_);
       } else if (is_element_store(id)) {
-        mover_.put(operand_of(id), code_.bits(node.in[0]));
+        mover_.store_element(operand_of(id), code_.bits(node.in[0]));
       }
     }
   }
@@ -272,6 +293,13 @@ class GroupedPrinter {
   bool is_element_store(Id id) const {
     return graph_[id].op == Op::Store && loop_of(id) == Loop::Element &&
            std::ranges::count(columns_, id) == 0;
+  }
+
+  bool is_store_of_words(Id id) const {
+    return is_element_store(id) && mover_.has_words(operand_of(id));
+  }
+  Packing packing(Id store) const {
+    return {program_, store, dialect_, mover_.words(operand_of(store))};
   }
 
   /// Whether one thread could store a group's value in place, while another is yet to load it.
@@ -285,12 +313,16 @@ class GroupedPrinter {
     return has_groups(Op::Load) && has_groups(Op::Store);
   }
 
+  void store_words(const std::vector<Id>& stores) {
+    for (const Id id : stores) mover_.store_words(operand_of(id));
+  }
+
   void print_sweep(const Sweep& sweep, bool has_effects) {
     const int vector = program_.walk.vector;
     const std::vector<Id> reductions = has_effects ? std::vector<Id>() : sweep.ends;
     std::vector<Id> stores;
     std::ranges::copy_if(sweep.ends, std::back_inserter(stores),
-                         [&](Id id) { return is_element_store(id); });
+                         [&](Id id) { return is_store_of_words(id); });
     if (has_effects && may_race()) out_.line("BARRIER();");
     for (const Id id : reductions) {
       out_.line(Statements::declare(term_type(id)), "parts", id, "[", units_.rows * units_.vectors,
@@ -300,6 +332,9 @@ class GroupedPrinter {
       out_.line(Statements::declare(graph_[id].type), "kept", id, "[",
                 units_.rows * units_.vectors * vector, "];");
     }
+    for (const Id id : stores) mover_.declare_words(operand_of(id));
+    // Between the vectors, the stores' branches would cost registers.
+    const bool stores_last = is_tight();
 
     out_.unrolled("u", units_.rows);
     print_loop(sweep, Loop::Unit);
@@ -307,11 +342,12 @@ class GroupedPrinter {
     print_loop(sweep, Loop::Vector);
     for (const Id id : reductions)
       out_.line(Statements::declare(term_type(id)), "terms", id, "[", vector, "];");
-    for (const Id id : stores) mover_.begin_vector(operand_of(id));
+    for (const Id id : stores) packing(id).begin(out_);
     out_.unrolled("j", vector);
     print_loop(sweep, Loop::Element);
     out_.close();
-    for (const Id id : stores) mover_.store_vector(operand_of(id));
+    for (const Id id : stores) packing(id).end(code_, out_);
+    if (!stores_last) store_words(stores);
     for (const Id id : reductions) {
       const std::string terms = text("terms", id, "[0]");
       code_.fold(graph_[id], text("terms", id), vector);
@@ -322,6 +358,12 @@ class GroupedPrinter {
       out_.line(part, " = ", terms, ";");
     }
     out_.close(2);
+    if (stores_last && !stores.empty()) {
+      out_.unrolled("u", units_.rows);
+      out_.unrolled("r", units_.vectors);
+      store_words(stores);
+      out_.close(2);
+    }
     finish(reductions);
   }
 

@@ -84,9 +84,11 @@ std::string Statements::compute(Id id) {
     case Op::Read:
       return reinterpret(text("load", size_of(node.type), "(", value(a), ")"), word_type(node.type),
                          node.type);
+    case Op::Div:
     case Op::Cast:
     case Op::Call: {
       const Helper helper = dialect_.native(graph_, node);
+      if (helper.name.empty()) return expression(graph_, node);
       define(helper.name, helper.definition);
       return text(helper.name, "(", value(a), b == kNone ? "" : ", ", value(b),
                   c == kNone ? "" : ", ", value(c), ")");
@@ -165,7 +167,8 @@ Source Statements::finish(const Program& program, int64_t chunk) const {
     arrays += text("SHARED(", array.first, ", ", name, ", ", array.second, ");\n");
   }
   std::string source(dialect_.prelude);
-  if (program.walk.units.has_much_arithmetic) source += dialect_.for_much_arithmetic;
+  const int workgroups = program.walk.units.workgroups;
+  if (workgroups > 0 && dialect_.to_fit) source += dialect_.to_fit(workgroups);
   for (const auto& [name, definition] : helpers_) source += definition;
   source += dialect_.entry(arrays, is_inline ? table_words : 0) + out_.code() + "}\n";
   return {source, chunk, is_inline, program.kind == Program::Kind::Scalars ? kWorkgroup : 1U};

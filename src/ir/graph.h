@@ -99,6 +99,7 @@ inline constexpr uint64_t kLinear = 1 << 8;
 inline constexpr int kWindowShift = 40;
 inline constexpr uint64_t kDetached = 1;
 inline constexpr uint64_t kSeldom = 1;
+inline constexpr uint64_t kModerate = 1;
 inline constexpr uint64_t kUncorrected = 1 << 16;
 inline constexpr int kTieShift = 8;
 
@@ -136,6 +137,7 @@ struct Node {
   ///                 signature. Lowering parts shifts that up, and counts the windows below it. A
   ///                 Sum of backends/cpu/shortcut.cpp has a mark that keeps it from merging
   ///   Mul           kDetached for a product with one, through which no gradient passes
+  ///   Div           kModerate for a moderate_quotient (math/approximation-inl.h)
   ///   Select        kSeldom if its first choice is seldom taken, and so is worth a branch
   ///
   /// Once parts are lowered, a leaf has from kWindowShift up the number of the window it reads.

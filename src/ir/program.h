@@ -65,14 +65,22 @@ struct Units {
   int rows = 1;
   /// Without columns: how many times over, down the item.
   int turns = 1;
-  /// Whether instructions limit its speed, rather than memory. It then has no columns.
-  bool has_much_arithmetic = false;
+  /// With columns: whether it has the registers to load each turn's vectors during the one before.
+  bool loads_early = false;
+  /// Without turns: it asks the cache for the row so far below its own, which is another task's.
+  int rows_ahead = 0;
+  /// How many workgroups should fit side by side on a processor. Zero leaves it to the compiler.
+  int workgroups = 0;
+  /// Whether they fit only if each sweep starts again from the words that were loaded.
+  bool is_tight = false;
   /// Whether that is the whole unit. If not, each pass loops over the pieces of it.
   bool is_resident = true;
   /// If not: enough bits to count the pieces.
   int levels = 0;
   /// Whether every item's width is a multiple of Walk::vector.
   bool has_whole_vectors = false;
+  /// Whether it is even a multiple of what a unit's threads take at once, so that none is idle.
+  bool is_filled = false;
   /// The dimension that is the items' second last axis, if an operand has squares; else zero.
   int square_dimension = 0;
 

@@ -89,6 +89,12 @@ Traced<T> seldom(Mask condition, Traced<T> x, Traced<T> usual) {
   return seldom(condition, Slow(x), usual);
 }
 
+template <class T>
+Traced<T> moderate_quotient(Traced<T> x, Traced<T> divisor) {
+  return Traced<T>::of(
+      Target::graph().add({Op::Div, dtype_of<T>, {x.id, divisor.id, kNone}, kModerate}));
+}
+
 template <class To, class From>
 Traced<To> bit_cast(Traced<From> x) {
   return Traced<To>::of(x.id);

@@ -27,10 +27,9 @@ V<float> tanh_brief(V<float> x) {
   return x * horner(s, kTanhBriefNumeratorTerms) / horner(s, kTanhBriefDenominatorTerms);
 }
 
-/// x / (1 + power).
 template <template <class> class V, class T, class Terms>
-V<T> over_one_plus(V<T> x, const Exp2Parts<V, T>& power, const Terms& terms) {
-  return x / fma(power.scale(), power.significand(terms), V<T>(T(1)));
+V<T> one_plus(const Exp2Parts<V, T>& power, const Terms& terms) {
+  return fma(power.scale(), power.significand(terms), V<T>(T(1)));
 }
 
 /// Within plus or minus this, the power of two in e^x is normal.
@@ -46,21 +45,22 @@ V<T> sigmoid_argument(V<T> x) {
 /// Worst error: 2.5 ULP in float32, 2.4 in float64.
 template <template <class> class V, class T>
 V<T> sigmoid(V<T> x) {
-  return over_one_plus(V<T>(T(1)), split_exp<-1>(sigmoid_argument(x)), kExp2Terms<T>);
+  return T(1) / one_plus(split_exp<-1>(sigmoid_argument(x)), kExp2Terms<T>);
 }
 
 /// Worst error: 0.17 ULP of float16 or bfloat16, before rounding.
 template <template <class> class V>
 V<float> sigmoid_brief(V<float> x) {
   const auto power = split_exp2(sigmoid_argument(x), V<float>(-kLog2e<float>));
-  return over_one_plus(V<float>(1.0f), power, kExp2BriefTerms);
+  return 1.0f / one_plus(power, kExp2BriefTerms);
 }
 
 /// Worst error: 2.4 ULP in float32, 2.5 in float64.
 template <template <class> class V, class T>
 V<T> silu(V<T> x) {
   x = zero_below(x, -kLogisticRange<T>);
-  return over_one_plus(x, split_exp<-1>(capped_by_bits(x, kLogisticRange<T>)), kExp2Terms<T>);
+  const auto power = split_exp<-1>(capped_by_bits(x, kLogisticRange<T>));
+  return moderate_quotient(x, one_plus(power, kExp2Terms<T>));
 }
 
 /// Worst error: 0.21 ULP of float16 or bfloat16, before rounding.
@@ -68,7 +68,7 @@ template <template <class> class V>
 V<float> silu_brief(V<float> x) {
   x = zero_below(x, -kLogisticRange<float>);
   const auto power = split_exp2(capped_by_bits(x, kLogisticRange<float>), V<float>(-kLog2e<float>));
-  return over_one_plus(x, power, kExp2BriefTerms);
+  return moderate_quotient(x, one_plus(power, kExp2BriefTerms));
 }
 
 /// log(1 + e^(x + lost)), where `lost` is what the rounding of x has lost.
@@ -117,7 +117,7 @@ V<T> gelu_tanh_with(V<T> x, const Terms& exp2_terms) {
   x = zero_below(x, -kRange);
   const V<T> bounded = capped_by_bits(x, kRange);
   const V<T> slope = fma(bounded * bounded, V<T>(kCubic), V<T>(kLinear));
-  return over_one_plus(x, split_exp2(bounded, slope), exp2_terms);
+  return moderate_quotient(x, one_plus(split_exp2(bounded, slope), exp2_terms));
 }
 
 /// Worst error: 2.2 ULP in float32, 2.8 in float64; below -1, relative 6.6e-6 and 5.2e-14.

@@ -56,6 +56,14 @@ V<T> zero_below(V<T> x, T low) {
   return select(x < low, V<T>(T(-0.0)), x);
 }
 
+/// x / divisor, where a GPU can do without its branch for the edges of the range. The divisor is at
+/// least 1, and has a normal inverse. It is a power of two unless x is over 2^-100 in size and the
+/// quotient is normal.
+template <template <class> class V, class T>
+V<T> moderate_quotient(V<T> x, V<T> divisor) {
+  return x / divisor;
+}
+
 /// A non-negative `magnitude` with the sign of x.
 template <template <class> class V, class T>
 V<T> with_sign_of(V<T> magnitude, V<T> x) {

@@ -62,7 +62,7 @@ V<uint32_t> float32_to_bfloat16(V<uint32_t> bits, CastSpec spec, V<uint32_t> noi
     case Rounding::Down: bits = bits + (spread_top_bit(bits) & 0xFFFFu); break;
     case Rounding::Stochastic: bits = bits + (noise >> 16u); break;
   }
-  return select(x == x, bits >> 16u, V<uint32_t>(uint32_t(to.nan_code())));
+  return select(x == x, bits, V<uint32_t>(uint32_t(to.nan_code()) << 16u)) >> 16u;
 }
 
 /// Whether a magnitude with this fraction rounds away from zero.

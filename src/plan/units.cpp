@@ -6,6 +6,7 @@
 
 #include "core/shape.h"
 #include "plan/scratch.h"
+#include "plan/workload.h"
 
 namespace lanewise {
 namespace {
@@ -65,25 +66,11 @@ bool choose_access(const Stage& stage, std::span<const Layout> items, Walk& walk
   return all_fast;
 }
 
-/// The narrowest of a program's blocks and the widest short one, as log2.
-std::pair<int, int> widths_of_blocks(const Graph& graph) {
-  std::pair<int, int> widths{kWhole, 0};
-  for (Id id = 0; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    if (!node.scope.is_local()) continue;
-    widths.first = std::min<int>(widths.first, node.scope.extents.width);
-    // Longer ones are the unit itself, or are only loaded and may reach beyond it.
-    if (node.scope.extents.width <= kShortRun)
-      widths.second = std::max<int>(widths.second, node.scope.extents.width);
-  }
-  return widths;
-}
-
 /// As many elements as make 16 bytes of the widest tensor that streams from memory.
-void choose_vector(const Stage& stage, std::span<const Layout> items, int widest, Walk& walk) {
+void choose_vector(const Stage& stage, const Workload& work, std::span<const Layout> items,
+                   int widest, Walk& walk) {
   constexpr int kShortest = 4;
-  const auto [narrowest_block, widest_run] = widths_of_blocks(stage.program.graph);
-  const int most = 1 << std::min({narrowest_block, widest, 4});
+  const int most = 1 << std::min({work.narrowest_block, widest, 4});
   walk.vector = std::min(kShortest, most);
   if (!choose_access(stage, items, walk)) return;
   int bytes = 1;
@@ -93,12 +80,15 @@ void choose_vector(const Stage& stage, std::span<const Layout> items, int widest
     if (streams) bytes = std::max(bytes, stage.program.operands[k].bytes());
   }
   Walk longer = walk;
-  // A run's values are computed for each vector. With a row's work besides, as in a norm that is
-  // quantized, instructions run short unless the vectors are longer.
-  const int moved = widest_run > 0 && stage.unit == Extents::row() ? 32 : 16;
+  // A run's values are computed for each vector. Where few bytes are written for that, or a row has
+  // work besides, instructions run short unless the vectors are longer.
+  const bool wants_long =
+      work.only_quantizes || (work.widest_run > 0 && stage.unit == Extents::row());
+  const int moved = wants_long ? 32 : 16;
   longer.vector =
       std::clamp(moved / bytes, walk.vector, stage.has_columns ? std::min(most, 8) : most);
-  if (choose_access(stage, items, longer)) walk = std::move(longer);
+  while (!choose_access(stage, items, longer)) longer.vector /= 2;
+  walk = std::move(longer);
 }
 
 /// The widest pieces, up to 2^most, that leave at most an eighth of the threads idle.
@@ -115,17 +105,6 @@ int choose_piece(std::span<const Layout> items, int least, int most) {
   };
   while (most > least && wastes(most)) --most;
   return std::max(most, least);
-}
-
-/// As the update of 8-bit state has.
-bool has_much_arithmetic(const Stage& stage) {
-  constexpr int kMuch = 48;
-  const Graph& graph = stage.program.graph;
-  int nodes = 0;
-  for (Id id = 0; id < graph.size(); ++id) nodes += graph[id].scope == Scope::element() ? 1 : 0;
-  const bool has_only_short_blocks =
-      widths_of_blocks(graph).second > 0 && stage.unit == Extents() && !stage.has_columns;
-  return nodes >= kMuch && has_only_short_blocks;
 }
 
 /// If each held one vector of a band's rows.
@@ -156,6 +135,43 @@ void share_unit(int64_t vectors, int wanted, int most, Units& units) {
       units.threads > kFewest) {
     units.threads /= 2;
     units.vectors = static_cast<int>(each);
+  }
+}
+
+bool is_filled(const Walk& walk, std::span<const Layout> items) {
+  const Units& units = walk.units;
+  const int64_t span = int64_t{units.threads} * units.vectors * walk.vector;
+  const bool is_row = units.extents.width == kWhole;
+  if (units.extents.height != 0 || (!is_row && int64_t{1} << units.extents.width != span))
+    return false;
+  return std::ranges::all_of(
+      items, [&](const Layout& item) { return item.sizes[0] > 0 && item.sizes[0] % span == 0; });
+}
+
+/// A workgroup that holds its rows loads nothing while it exchanges and computes. Others must fit
+/// beside it, or the next rows must be on their way. The bounds were measured on the norms.
+void keep_memory_busy(const Stage& stage, const Workload& work, int vector_bytes, Walk& walk) {
+  constexpr int kBytesAhead = 4 << 20;
+  Units& units = walk.units;
+  int weight_bytes = 0;
+  for (size_t k = 0; k < walk.access.size(); ++k)
+    weight_bytes += walk.access[k] == Access::Repeated ? stage.program.operands[k].bytes() : 0;
+  // A thread's registers, before it computes anything.
+  const int loaded = units.rows * units.vectors * vector_bytes / 4;
+  const int held =
+      loaded + units.vectors * walk.vector * (weight_bytes + 4 * work.column_words) / 4;
+  if (stage.has_columns) {
+    if (held > 80) return;
+    units.workgroups = 2;
+    units.is_tight = held > 64;
+    // Threads that share a workgroup with other tasks also hold their own addresses.
+    const int room = units.threads == kWorkgroup ? 72 : 64;
+    units.loads_early = walk.vector == 8 && units.vectors == 2 && held + loaded <= room;
+  } else if (work.widest_run > 0) {
+    units.is_tight = held <= 64 && !work.has_much_arithmetic;
+    units.workgroups = units.is_tight ? 3 : 0;
+  } else if (units.threads >= 1 << kUsualSubgroup && loaded > 0) {
+    units.rows_ahead = kBytesAhead / (units.threads * units.vectors * vector_bytes);
   }
 }
 
@@ -231,7 +247,8 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
     walk.rank = std::max(walk.rank, item.rank());
     walk.wide |= item.needs_64_bits();
   }
-  choose_vector(stage, items, size_class % kDigit, walk);
+  const Workload work(stage);
+  choose_vector(stage, work, items, size_class % kDigit, walk);
   units.square_dimension = size_class / kDigit / kDigit;
   units.has_whole_vectors = std::ranges::all_of(
       items, [&](const Layout& item) { return item.sizes[0] % walk.vector == 0; });
@@ -246,8 +263,9 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
                                              walk.access[k] == Access::Gather ? 4 : 0);
   }
   int in_flight = vector_bytes <= 32 ? 4 : vector_bytes <= 64 ? 2 : 1;
-  units.has_much_arithmetic = has_much_arithmetic(stage);
-  if (units.has_much_arithmetic) in_flight = 1;  // more workgroups hide the wait instead
+  // Where instructions run short, more workgroups hide the wait instead.
+  const bool is_heavy = work.has_only_runs && work.has_much_arithmetic;
+  if (is_heavy || (work.only_quantizes && vector_bytes >= 32)) in_flight = 1;
   const int most = std::clamp(
       std::min(256 / std::max(vector_bytes, 1), (stage.has_columns ? 32 : 64) / walk.vector),
       in_flight, 8);
@@ -260,7 +278,7 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
 
   const int log2_vector = log2_ceil(walk.vector);
   // A run of more vectors than a subgroup has threads is best held by one, as a row is.
-  const int widest_run = widths_of_blocks(stage.program.graph).second;
+  const int widest_run = work.widest_run;
   const bool is_by_runs = stage.unit == Extents() && !stage.has_columns &&
                           widest_run > log2_vector + kUsualSubgroup && widest >= 1 << widest_run;
   if (is_by_runs) {
@@ -297,15 +315,19 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
     // In steps, so that few widths need a kernel of their own.
     units.levels = std::min(static_cast<int>(pieces(log2_ceil(count + 1), 8)) * 8, 32);
   }
+  units.is_filled = is_filled(walk, items);
   if (has_rows)
     units.rows = static_cast<int>(std::bit_floor<unsigned>(std::max(in_flight / units.vectors, 1)));
   // A thread's start costs as much as a few elements, so it takes more if that leaves enough
   // threads.
-  if (units.has_much_arithmetic && has_rows && units.is_resident) {
+  if (is_heavy && has_rows && units.is_resident) {
     int64_t vectors = 0;
     for (const Layout& item : items) vectors += item.count / walk.vector;
     if (vectors >= 64 * kManyThreads) units.turns = 8;
   }
+  if (is_heavy) units.workgroups = 4;
+  if (stage.unit == Extents::row() && units.is_resident)
+    keep_memory_busy(stage, work, vector_bytes, walk);
   return walk;
 }
 

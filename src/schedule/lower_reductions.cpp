@@ -75,13 +75,22 @@ bool is_peak_of(const Graph& graph, Id bound, Id x) {
          (graph[node.in[0]].op == Op::Largest && is_peak_of(graph, node.in[0], x));
 }
 
-/// Drops what only the gradients needed, and notices the exp(x - amax(x)) of every softmax.
+/// It knows the x - amax(x) of every softmax, and the -c x x of a Gaussian.
+bool is_never_positive(const Graph& graph, const Node& node) {
+  if (node.op == Op::Sub) return is_peak_of(graph, node.in[1], node.in[0]);
+  if (node.op != Op::Mul) return false;
+  const Node& factor = graph[node.in[0]];
+  if (factor.op != Op::Mul || factor.in[1] != node.in[1]) return false;
+  const Node& constant = graph[factor.in[0]];
+  return constant.op == Op::Constant && (constant.imm & float_format(node.type).sign_bit()) != 0;
+}
+
+/// Drops what only the gradients needed, and takes the shorter exp where that serves.
 Id simplified(Graph& graph, Node node) {
   if (node.op == Op::Mul && node.imm == kDetached) return node.in[0];
-  if (node.op == Op::Call && static_cast<Function>(node.imm) == Function::exp) {
-    const Node& power = graph[node.in[0]];
-    if (power.op == Op::Sub && is_peak_of(graph, power.in[1], power.in[0]))
-      node.imm = static_cast<uint64_t>(Function::exp_of_nonpositive);
+  if (node.op == Op::Call && static_cast<Function>(node.imm) == Function::exp &&
+      is_never_positive(graph, graph[node.in[0]])) {
+    node.imm = static_cast<uint64_t>(Function::exp_of_nonpositive);
   }
   return graph.add(node);
 }

@@ -44,6 +44,11 @@ def groups(x, scales):
     return y, lw.sum(lw.index(-1), block=32), lw.sum(y, axis=0)
 
 
+@lw.kernel
+def weighted(x, weight):
+    return x * lw.sum(x * weight, axis=-1), lw.sum(x, axis=0)
+
+
 def empty(*shape, dtype="float32"):
     return lw.empty(shape, dtype)
 
@@ -63,6 +68,10 @@ VARIANTS = {
     "strided list": lambda: lw.relu([view((8, 8), (32, 2)), empty(7)]),
     "reductions": lambda: reductions([empty(9), view((8, 8), (32, 2))], flag=empty(dtype="bool")),
     "rows and columns": lambda: groups(empty(64, 256), empty(64, 8)),
+    "early loads": lambda: weighted(
+        empty(16384, 2048, dtype="bfloat16"), empty(2048, dtype="bfloat16")
+    ),
+    "few registers": lambda: weighted(empty(64, 5120), empty(5120, dtype="bfloat16")),
     "long rows": lambda: groups(view((2, 20_000), (1, 2)), empty(2, 625)),
     "squares": lambda: lw.amax(empty(256, 256, dtype="bfloat16"), block=(16, 16)),
     "float64": lambda: lw.norm(empty(9, dtype="float64"), 3),
@@ -74,6 +83,7 @@ VARIANTS = {
     "from fp8": lambda: lw.cast(empty(9, dtype="float8_e4m3fn"), "float32"),
     "stochastic": lambda: lw.cast(empty(9), "bfloat16", "stochastic"),
     "fp4 by blocks": lambda: lw.dequantize(lw.quantize_blocks(empty(8, 64), "nvfp4")),
+    "fp4 by words": lambda: lw.quantize_blocks(empty(8, 64, dtype="bfloat16"), "mxfp4"),
     "8-bit state": lambda: _emit.builtins()["adamw"].function(
         **_emit.builtins()["adamw"].arguments | {"params": empty(64, 256), "state_bits": 8}
     ),

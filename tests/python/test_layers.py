@@ -164,6 +164,14 @@ def test_the_shorter_exp_below_a_peak_has_the_bits_of_exp(device, dtype):
     assert_same_bits(lw.kernel(lambda x: lw.exp(x - lw.amax(x, axis=-1)))(x), lw.exp(x))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("factor", [-0.5, 0.5])
+def test_a_gaussian_has_the_bits_of_exp(device, dtype, factor):
+    x = np.append(np.linspace(-40, 40, 9999), [-INF, INF, NAN]).astype(dtype)
+    found = lw.kernel(lambda x: lw.exp(factor * x * x))(put(x, device))
+    assert_same_bits(found, lw.exp(dtype(factor) * x * x))
+
+
 SPECIAL_ROWS = [
     [0, -INF, 1, -INF],
     [-INF] * 4,

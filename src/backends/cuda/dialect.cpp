@@ -3,6 +3,7 @@
 #include "codegen/expression.h"
 #include "core/text.h"
 #include "ir/lower.h"
+#include "ir/machine_type.h"
 
 namespace lanewise::cuda {
 namespace {
@@ -45,8 +46,11 @@ typedef uint4 u32x4;
 #define store2(address, x) AT(u16, address) = (u16)(x)
 #define store4(address, x) AT(u32, address) = (x)
 #define store8(address, x) AT(u64, address) = (x)
-#define store_x2(address, x, y) AT(u32x2, address) = make_uint2(x, y)
-#define store_x4(address, x, y, z, w) AT(u32x4, address) = make_uint4(x, y, z, w)
+// A plain assignment may be split into words, to share code with the branch for odd addresses.
+#define store_x2(address, x, y) asm volatile("st.global.v2.u32 [%0], {%1, %2};" \
+  ::"l"(address), "r"(x), "r"(y) : "memory")
+#define store_x4(address, x, y, z, w) asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" \
+  ::"l"(address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory")
 #define WORKGROUP blockIdx.x
 #define THREAD threadIdx.x
 #define EXACT
@@ -60,9 +64,10 @@ typedef uint4 u32x4;
 )";
 
 /// Left to itself the compiler takes so many registers that too few workgroups fit.
-constexpr std::string_view kForMuchArithmetic = R"(#undef BOUNDS
-#define BOUNDS(threads) __launch_bounds__(threads, 4)
-)";
+std::string to_fit(int workgroups) {
+  return text("#undef BOUNDS\n#define BOUNDS(threads) __launch_bounds__(threads, ", workgroups,
+              ")\n#define FORGET(word) asm volatile(\"\" : \"+r\"(word))\n");
+}
 
 std::string entry(std::string_view shared, int inline_words) {
   const std::string arguments =
@@ -104,11 +109,17 @@ std::string by_cvt(const CastSpec& spec) {
 }
 
 /// The instructions that convert a pair run four times as fast as those for one value.
-std::string by_pair(const CastSpec& spec) {
+bool has_pairs(const CastSpec& spec, int architecture) {
+  return spec.from == DType::Float32 && is_float(spec.to) && size_of(spec.to) == 2 &&
+         architecture >= 80 &&
+         (spec.rounding == Rounding::NearestEven || spec.rounding == Rounding::TowardZero);
+}
+
+/// Statements that leave both results in `y`.
+std::string by_pair(const CastSpec& spec, std::string_view low, std::string_view high) {
   return text("u32 y; asm(\"cvt.", spec.rounding == Rounding::NearestEven ? "rn." : "rz.",
-              ptx_type(spec.to),
-              "x2.f32 %0, %1, %2;\" : \"=r\"(y) : \"f\"(0.0f), \"f\"(x)); __builtin_assume(y < "
-              "65536u); return y;");
+              ptx_type(spec.to), "x2.f32 %0, %1, %2;\" : \"=r\"(y) : \"f\"(", high, "), \"f\"(",
+              low, "));");
 }
 
 /// The hardware always saturates. The code after the largest finite one is the overflow's; as one
@@ -152,10 +163,8 @@ std::string conversion(const CastSpec& spec, int architecture) {
   if (spec.from == DType::Float16) return spec.to == DType::Float32 ? by_cvt(spec) : "";
   if (is_narrow(spec.from)) return "";
 
-  if (spec.from == DType::Float32 && is_one_of(spec.to, DType::Float16, DType::BFloat16) &&
-      architecture >= 80 && (nearest || spec.rounding == Rounding::TowardZero)) {
-    return by_pair(spec);
-  }
+  if (has_pairs(spec, architecture))
+    return by_pair(spec, "x", "0.0f") + " __builtin_assume(y < 65536u); return y;";
   // NaN gives 0 only from float32 to at most 32 bits.
   if (is_integer(spec.to))
     return spec.from == DType::Float32 && size_of(spec.to) <= 4 ? by_cvt(spec) : "";
@@ -180,16 +189,95 @@ std::string instruction(const CastSpec& spec, int architecture) {
              : "";
 }
 
+Helper function(std::string_view result, const std::string& name, std::string_view parameters,
+                std::string_view body) {
+  return {name, text("FUNCTION ", result, " ", name, "(", parameters, ") { ", body, " }\n")};
+}
+
+std::string name_of(const CastSpec& spec) {
+  return text(spec.from, "_to_", spec.to, "_", name(spec.rounding),
+              spec.saturate ? "_saturate" : "");
+}
+
+/// Two of Newton's steps round correctly. The last is written so that a zero keeps its sign, and
+/// fminf drops the NaN that an infinity leaves over.
+constexpr std::string_view kModerateQuotient = R"(
+  f32 inverse; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
+  inverse = fma_f32(inverse, fma_f32(-divisor, inverse, 1.0f), inverse);
+  f32 rough = x * inverse;
+  return fma_f32(-inverse, fminf(fma_f32(divisor, rough, -x), 1e38f), rough);
+)";
+
+Helper division(const Graph& graph, const Node& node) {
+  if (node.type != DType::Float32) return {};
+  if (node.imm == kModerate)
+    return function("f32", "moderate_quotient", "f32 x, f32 divisor", kModerateQuotient);
+  if (!graph.is_constant(node.in[0], to_bits(1.0F))) return {};
+  return function("f32", "inverse_f32", "f32, f32 x", "return __frcp_rn(x);");
+}
+
+bool is_to_nearest_e2m1(const CastSpec& spec) {
+  return spec.from == DType::Float32 && spec.to == DType::Float4E2M1FN &&
+         spec.rounding == Rounding::NearestEven;
+}
+
+/// Statements that return the codes of the array `x`. A magnitude's code is the sum of three ramps,
+/// each rounded by the 2^23 that it is added to; those are taken off together. Saturation is free,
+/// and turns NaN into 0. The product turns any NaN positive.
+std::string to_e2m1(int count) {
+  return text(R"(
+  u32 codes = 0, offsets = 0, signs = 0;
+  UNROLL for (int j = )",
+              count - 1, R"(; j >= 0; --j) {
+    f32 half; asm("mul.rn.f32 %0, %1, 0.5;" : "=f"(half) : "f"(x[j]));
+    f32 code = fma_f32(__saturatef(fabsf(half)), 4.0f, 8388608.0f);
+    code = fma_f32(__saturatef(fabsf(half) - 1.0f), 2.0f, code) + __saturatef(fabsf(half) - 2.0f);
+    codes = codes * 16 + bits_f32(code);
+    offsets = offsets * 16 + bits_f32(8388608.0f);
+    signs = __funnelshift_l(bits_f32(half), signs, 4);
+  }
+  return (codes - offsets) | (signs & 0x88888888u);
+)");
+}
+
+/// Statements that return a word of results from the array `x`; or nothing.
+std::string word_by_cvt(const CastSpec& spec, int architecture) {
+  if (is_to_nearest_e2m1(spec)) return to_e2m1(8);
+  if (spec.from != DType::Float32 || conversion(spec, architecture).empty()) return "";
+  if (has_pairs(spec, architecture)) return by_pair(spec, "x[0]", "x[1]") + " return y;";
+  if (!is_float(spec.to) || size_of(spec.to) != 1 || !spec.saturate) return "";
+  const std::string cvt =
+      text("cvt.rn.satfinite.", spec.to == DType::Float8E4M3FN ? "e4m3" : "e5m2", "x2.f32");
+  return text("u32 y; asm(\"{ .reg .b16 l, h; ", cvt, " l, %2, %1; ", cvt,
+              " h, %4, %3; mov.b32 %0, {l, h}; }\" : \"=r\"(y) : \"f\"(x[0]), \"f\"(x[1]), "
+              "\"f\"(x[2]), \"f\"(x[3])); return y;");
+}
+
+Helper word_of(const Graph& graph, const Node& node, int bits, int architecture) {
+  if (node.op == Op::Shr && node.type == DType::UInt32 && bits >= 8 &&
+      graph.is_constant(node.in[1], 32 - bits)) {
+    return function("u32", text("top_", bits, "_bits"), "const u32* x",
+                    bits == 16 ? "return __byte_perm(x[0], x[1], 0x7632);"
+                               : "return __byte_perm(__byte_perm(x[0], x[1], 0x73), "
+                                 "__byte_perm(x[2], x[3], 0x73), 0x5410);");
+  }
+  if (node.op != Op::Cast || (node.imm & kUncorrected) != 0) return {};
+  const CastSpec spec = cast_spec(graph, node);
+  const std::string body = word_by_cvt(spec, architecture);
+  if (body.empty() || bits != detail::facts_of(spec.to).bits) return {};
+  return function("u32", name_of(spec) + "_word", "const f32* x", body);
+}
+
 Helper native(const Graph& graph, const Node& node, int architecture) {
+  if (node.op == Op::Div) return division(graph, node);
   if (node.op != Op::Cast) return {};
   const CastSpec spec = cast_spec(graph, node);
+  if (is_to_nearest_e2m1(spec))
+    return function("u32", name_of(spec), "f32 one", "const f32* x = &one;" + to_e2m1(1));
   const std::string body = (node.imm & kUncorrected) != 0 ? instruction(spec, architecture)
                                                           : conversion(spec, architecture);
   if (body.empty()) return {};
-  const std::string function =
-      text(spec.from, "_to_", spec.to, "_", name(spec.rounding), spec.saturate ? "_saturate" : "");
-  return {function, text("__device__ __forceinline__ ", type_name(spec.to), " ", function, "(",
-                         type_name(spec.from), " x) { ", body, " }\n")};
+  return function(type_name(spec.to), name_of(spec), text(type_name(spec.from), " x"), body);
 }
 
 }  // namespace
@@ -200,13 +288,15 @@ bool converts(const CastSpec& spec, bool uncorrected, int architecture) {
 
 Dialect dialect(int architecture) {
   constexpr int kWarp = 32;
-  return {kPrelude,
-          entry,
-          kMaxInlineWords,
-          [=](const Graph& graph, const Node& node) { return native(graph, node, architecture); },
-          {},
-          kWarp,
-          kForMuchArithmetic};
+  return {.prelude = kPrelude,
+          .entry = entry,
+          .max_inline_words = kMaxInlineWords,
+          .native = [=](const Graph& graph,
+                        const Node& node) { return native(graph, node, architecture); },
+          .subgroup = kWarp,
+          .to_fit = to_fit,
+          .word_of = [=](const Graph& graph, const Node& node,
+                         int bits) { return word_of(graph, node, bits, architecture); }};
 }
 
 }  // namespace lanewise::cuda
