@@ -28,9 +28,10 @@ Packing::Packing(const Program& program, Id store, const Dialect& dialect, std::
       value_(program.graph[store].in[0]),
       pending_(text("pending", store)) {
   const Graph& graph = program.graph;
-  if (dialect.word_of && packed_.element_bits < 32 && packed_.bytes % 4 == 0) {
+  if (dialect.word_of && packed_.element_bits < 32 && packed_.bytes >= 4) {
     const Node& last = graph[origin(graph, value_, packed_.element_bits)];
-    // A value that varies less often was not computed in this loop, or not in this sweep.
+    // A value that varies less often was not computed in this loop. The operands of one that does
+    // are at hand, since sweeps keep only arithmetic on floats.
     if (last.scope == Scope::element())
       helper_ = dialect.word_of(graph, last, packed_.element_bits);
     if (!helper_.name.empty()) value_ = last.in[0];

@@ -83,6 +83,7 @@ VARIANTS = {
     "from fp8": lambda: lw.cast(empty(9, dtype="float8_e4m3fn"), "float32"),
     "stochastic": lambda: lw.cast(empty(9), "bfloat16", "stochastic"),
     "fp4 by blocks": lambda: lw.dequantize(lw.quantize_blocks(empty(8, 64), "nvfp4")),
+    "one fp4 a row": lambda: lw.cast(empty(5, 1), "float4_e2m1fn"),
     "fp4 by words": lambda: lw.quantize_blocks(empty(8, 64, dtype="bfloat16"), "mxfp4"),
     "8-bit state": lambda: _emit.builtins()["adamw"].function(
         **_emit.builtins()["adamw"].arguments | {"params": empty(64, 256), "state_bits": 8}
