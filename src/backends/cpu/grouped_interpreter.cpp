@@ -178,6 +178,11 @@ void GroupedInterpreter::run_strip(const GroupedRoutine::Pass& pass, Machine*& m
     tile_.x = strip_.x;
     do {  // a row without elements has a tile too
       tile_.columns = std::min(right - tile_.x, kGroupedTile - tile_.x % kGroupedTile);
+      // A square's rows are too short for the processor to see where they lead.
+      if (prefetches && program_.walk.units.extents.height != 0 && right < size(0)) {
+        for (size_t k = 0; k < program_.operands.size(); ++k)
+          operands_[k].part(patch_, tile_).prefetch_beside();
+      }
       machines = for_rows + pass.rows.size();
       next_output = first_output;
       for (const GroupedRoutine::Phases& phases : pass.sweeps) {

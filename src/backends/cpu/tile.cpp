@@ -77,6 +77,16 @@ void TileOperand::store(std::byte* buffer) const {
   if (end == size_ || end % (int64_t{1} << height_) == 0) transfer<true>(buffer, rows_ - 1);
 }
 
+void TileOperand::prefetch_beside() const {
+  constexpr int64_t kLine = 64;
+  if (stride_ != 1 || width_ != 0 || is_nibble_) return;
+  for (int64_t row = 0; row < rows_; ++row) {
+    const uint64_t first = address_ + (row_offset(row) + values_) * bytes_;
+    for (int64_t at = 0; at < values_ * bytes_; at += kLine)
+      __builtin_prefetch(pointer(first + at), 0, 2);
+  }
+}
+
 void TileOperand::write_offsets(uint64_t* buffer) const {
   // Copies, since the buffer could be the members themselves, which keeps the loop from SIMD.
   const int64_t count = values_;

@@ -50,6 +50,9 @@ class TileOperand {
   /// For an operand without memory.
   void write_offsets(uint64_t* buffer) const;
 
+  /// Asks the cache for as many elements again, further along each row.
+  void prefetch_beside() const;
+
   /// The bytes from a row to the next.
   int64_t row_bytes() const { return row_stride_ * bytes_; }
 
