@@ -19,6 +19,8 @@ from lanewise.torch._loss import _Options
 from timing import copy_bandwidth, describe, installed, print_header, print_row, synchronize
 
 HEADS, CONTEXT = 16, 1024
+#: The cycles for which a GPU waits, so that a slow host has queued its calls when the clock starts.
+HEAD_START = 10_000_000
 
 
 @lw.kernel
@@ -104,6 +106,7 @@ def seconds(call: Callable[[], object], device: str) -> float:
             times.append(time.perf_counter() - start)
             continue
         begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(HEAD_START)
         begin.record()
         for _ in range(calls):
             call()
