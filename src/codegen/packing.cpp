@@ -28,19 +28,18 @@ Packing::Packing(const Program& program, Id store, const Dialect& dialect, std::
       value_(program.graph[store].in[0]),
       pending_(text("pending", store)) {
   const Graph& graph = program.graph;
-  if (dialect.word_of && packed_.element_bits < 32 && packed_.bytes >= 4) {
-    const Node& last = graph[origin(graph, value_, packed_.element_bits)];
-    // A value that varies less often was not computed in this loop. The operands of one that does
-    // are at hand, since sweeps keep only arithmetic on floats.
-    if (last.scope == Scope::element())
-      helper_ = dialect.word_of(graph, last, packed_.element_bits);
-    if (!helper_.name.empty()) value_ = last.in[0];
-    if (!helper_.name.empty() && is_guarded(graph, graph[value_])) {
-      guard_ = graph[value_].in[0];
-      value_ = graph[value_].in[1];
-    }
-  }
+  if (!dialect.word_of || packed_.element_bits >= 32 || packed_.bytes < 4) return;
+  const Node& last = graph[origin(graph, value_, packed_.element_bits)];
+  // A value that varies less often was not computed in this loop. The operands of one that does are
+  // at hand, since sweeps keep only arithmetic on floats.
+  if (last.scope != Scope::element()) return;
+  helper_ = dialect.word_of(graph, last, packed_.element_bits);
+  if (helper_.name.empty()) return;
+  value_ = last.in[0];
   type_ = graph[value_].type;
+  if (!is_guarded(graph, graph[value_])) return;
+  guard_ = graph[value_].in[0];
+  value_ = graph[value_].in[1];
 }
 
 void Packing::begin(Writer& out) const {

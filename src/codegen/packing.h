@@ -25,9 +25,10 @@ class Packing {
   std::string words_;
   /// What is stored; or with a helper, what that takes.
   Id value_;
-  DType type_;
   Helper helper_;
+  /// The array in which the helper's operands wait, and their type.
   std::string pending_;
+  DType type_{};
   /// If this is false, the whole vector is zero.
   Id guard_ = kNone;
 };

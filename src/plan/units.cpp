@@ -278,14 +278,14 @@ Walk choose_units(const Stage& stage, std::span<const Layout> items, int size_cl
 
   const int log2_vector = log2_ceil(walk.vector);
   // A run of more vectors than a subgroup has threads is best held by one, as a row is.
-  const int widest_run = work.widest_run;
   const bool is_by_runs = stage.unit == Extents() && !stage.has_columns &&
-                          widest_run > log2_vector + kUsualSubgroup && widest >= 1 << widest_run;
+                          work.widest_run > log2_vector + kUsualSubgroup &&
+                          widest >= 1 << work.widest_run;
   if (is_by_runs) {
-    units.extents.width = widest_run;
+    units.extents.width = work.widest_run;
   } else if (stage.unit == Extents()) {
     const int full = log2_ceil(widest);
-    const int least = std::min(std::max(widest_run, kNarrowestPiece), full);
+    const int least = std::min(std::max(work.widest_run, kNarrowestPiece), full);
     const int filling =
         log2_ceil(kWorkgroup * walk.vector * (has_rows || stage.has_columns ? 1 : in_flight));
     units.extents.width =

@@ -10,7 +10,4 @@ inline constexpr int kMaxInlineWords = 256;
 /// For an architecture such as 90.
 Dialect dialect(int architecture);
 
-/// As Runtime::converts.
-bool converts(const CastSpec& spec, bool uncorrected, int architecture);
-
 }  // namespace lanewise::cuda

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/api.h"
 #include "backends/cuda/dialect.h"
+#include "backends/cuda/instructions.h"
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda_hip/runtime.h"
 #include "core/text.h"
