@@ -52,6 +52,10 @@ inline bool is_recording(Stream stream) {
   return reinterpret_cast<uintptr_t>(stream.handle) > kCompileOnly;
 }
 
+/// The stream whose work an operation waits for. Nothing runs on one that only compiles, so the
+/// default takes its place. A recording is refused.
+Stream to_wait_for(Stream stream, std::string_view operation);
+
 /// An open device. Any thread may use it.
 class Runtime {
  public:

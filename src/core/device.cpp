@@ -165,7 +165,15 @@ std::string describe_devices() {
   return lines;
 }
 
-void synchronize(Device device, Stream stream) { runtime(device).synchronize(stream); }
+Stream to_wait_for(Stream stream, std::string_view operation) {
+  if (is_recording(stream))
+    throw ValueError(text(operation, ": stream is a Recording, which cannot be waited for"));
+  return is_compile_only(stream) ? Stream() : stream;
+}
+
+void synchronize(Device device, Stream stream) {
+  runtime(device).synchronize(to_wait_for(stream, "synchronize"));
+}
 
 size_t scratch_bytes(Device device) { return runtime(device).scratch_bytes(); }
 

@@ -115,16 +115,19 @@ constexpr int kMaxThreads = 1024;
 std::atomic<int> requested_threads = 0;
 thread_local const ThreadPoolScope* lent_pool = nullptr;
 
-/// A function of the OpenMP runtime, if the process has one by now.
+// Null until `look_for_openmp` finds them.
+std::atomic<int (*)()> openmp_max_threads;
+std::atomic<void (*)(void (*)(void*), void*, unsigned, unsigned)> openmp_parallel;
+
 template <class Function>
-Function* openmp(std::atomic<Function*>& known, const char* name) {
-  if (known == nullptr) known = reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
-  return known;
+void look_for(std::atomic<Function*>& known, const char* name) {
+  if (known != nullptr) return;
+  if (void* const found = dlsym(RTLD_DEFAULT, name)) known = reinterpret_cast<Function*>(found);
+  dlerror();  // a failure is not the caller's to find
 }
 
 int openmp_threads() {
-  static std::atomic<int (*)()> known;
-  const auto max_threads = openmp(known, "omp_get_max_threads");
+  const auto max_threads = openmp_max_threads.load();
   return max_threads == nullptr ? 0 : max_threads();
 }
 
@@ -137,8 +140,7 @@ int usable_cores() {
 }
 
 bool run_on_openmp(int helpers, const std::function<void()>& work) {
-  static std::atomic<void (*)(void (*)(void*), void*, unsigned, unsigned)> known;
-  const auto parallel = openmp(known, "GOMP_parallel");
+  const auto parallel = openmp_parallel.load();
   if (parallel == nullptr || is_forked || helpers >= openmp_threads()) return false;
   // The whole team comes, since OpenMP ends and restarts threads when a team's size changes.
   std::atomic<int> openings = helpers + 1;
@@ -178,6 +180,18 @@ ThreadPoolScope::ThreadPoolScope(int threads, ParallelFor parallel_for)
 
 ThreadPoolScope::~ThreadPoolScope() { lent_pool = outer_; }
 
+void look_for_openmp() {
+  look_for(openmp_max_threads, "omp_get_max_threads");
+  look_for(openmp_parallel, "GOMP_parallel");
+}
+
+int thread_count() {
+  if (lent_pool != nullptr) return lent_pool->threads();
+  if (const int requested = requested_threads; requested > 0) return requested;
+  const int shared = openmp_threads();
+  return shared > 0 ? shared : usable_cores();
+}
+
 void run_together(int helpers, const std::function<void()>& work) {
   if (helpers <= 0) return work();
   if (lent_pool != nullptr) return run_on_lent_pool(helpers, work);
@@ -212,10 +226,8 @@ void set_num_threads(int count) {
 }
 
 int get_num_threads() {
-  if (lent_pool != nullptr) return lent_pool->threads();
-  if (const int requested = requested_threads; requested > 0) return requested;
-  const int shared = openmp_threads();
-  return shared > 0 ? shared : usable_cores();
+  look_for_openmp();
+  return thread_count();
 }
 
 }  // namespace lanewise

@@ -36,7 +36,7 @@ Tensor as_words(const Tensor& tensor, const Tensor& model) {
   return {view.data, word, shape, {view.strides, view.strides + view.rank}, view.device};
 }
 
-/// On the default stream, since the caller's may be one that records or compiles, and never runs.
+/// On the default stream, since the caller's may be another device's.
 void copy_within_device(const Tensor& from, const Tensor& to) {
   static const Kernel copy = kernel("copy_to", {"x"}, [](Value x) { return x; });
   copy({as_words(from, to)}, {.out = as_words(to, to)});
@@ -123,6 +123,7 @@ void check_copy(const Tensor& x, const Tensor& out) {
 Tensor Tensor::to(Device device, Stream stream) const {
   if (device == device_ || !present_) return *this;
   if (data_ == nullptr && size() > 0) throw ValueError("to: x has no memory");
+  stream = to_wait_for(stream, "to");
   if (!device.is_host() && !device_.is_host()) return to(Device(), stream).to(device);
   Tensor copy = room_for(*this, without_gaps(*this), device);
   if (size() > 0) transfer(*this, copy, stream);
@@ -131,7 +132,8 @@ Tensor Tensor::to(Device device, Stream stream) const {
 
 void Tensor::copy_to(const Tensor& out, Stream stream) const {
   check_copy(*this, out);
-  if (size() == 0) return;
+  if (size() == 0 || is_compile_only(stream)) return;
+  stream = to_wait_for(stream, "copy_to");
   if (out.device_ == device_) {
     synchronize(device_, stream);
     return copy_within_device(*this, out);

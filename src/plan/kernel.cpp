@@ -43,6 +43,9 @@ Tensor Host::allocate(const View& wanted) {
 void Host::run(Plan& plan, Stream stream) { plan.run(stream); }
 
 const Results::Item& Results::only() const {
+  if (size() == 0)
+    throw TypeError(
+        "a call gave no result (a View as out is not given back), but one was expected");
   if (size() != 1) throw TypeError(text("a call gave ", size(), " results, but one was expected"));
   return results_[0];
 }

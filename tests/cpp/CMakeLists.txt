@@ -8,7 +8,7 @@ target_link_libraries(lanewise_tests PRIVATE lanewise_internal GTest::gtest_main
 set_target_properties(lanewise_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 add_test(NAME lanewise_tests COMMAND lanewise_tests)
 
-# It replaces operator new, so it is a program of its own, and not one for a sanitizer.
+# It replaces malloc, so it is a program of its own, and not one for a sanitizer.
 if(NOT CMAKE_CXX_FLAGS MATCHES "sanitize")
   add_executable(lanewise_allocations allocations.cpp)
   target_include_directories(lanewise_allocations PRIVATE ${PROJECT_SOURCE_DIR}/examples/cpp)

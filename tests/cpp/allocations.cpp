@@ -1,32 +1,29 @@
-// Warm calls allocate nothing. This program counts every operator new, the library's included.
+// Warm calls allocate nothing. This program counts each thread's allocations, the C library's too.
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
-#include <atomic>
 #include <cstdlib>
-#include <new>
 
 #include "decoder.h"
 
 namespace {
-std::atomic<int64_t> allocations = 0;
+thread_local int64_t allocations = 0;
+}
 
-void* counted(size_t bytes, size_t alignment) {
+// Every form of operator new ends in one of these. The names before them are glibc's.
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" void* __libc_malloc(size_t size);
+extern "C" void* __libc_memalign(size_t alignment, size_t size);
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+
+extern "C" void* malloc(size_t size) noexcept {
   ++allocations;
-  void* const memory = std::aligned_alloc(alignment, (bytes / alignment + 1) * alignment);
-  if (memory == nullptr) throw std::bad_alloc();
-  return memory;
+  return __libc_malloc(size);
 }
-}  // namespace
-
-// The forms for arrays and without exceptions call these.
-void* operator new(size_t bytes) { return counted(bytes, alignof(std::max_align_t)); }
-void* operator new(size_t bytes, std::align_val_t alignment) {
-  return counted(bytes, std::max(static_cast<size_t>(alignment), sizeof(void*)));
+extern "C" void* aligned_alloc(size_t alignment, size_t size) noexcept {
+  ++allocations;
+  return __libc_memalign(alignment, size);
 }
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
-void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t, std::align_val_t) noexcept { std::free(memory); }
 
 namespace {
 
@@ -42,8 +39,7 @@ lw::Tensor zeros(const lw::Shape& shape, lw::DType dtype = lw::DType::Float32) {
 }
 
 class Allocations : public testing::Test {
-  // Each thread warms its own registers, whenever it first gets a share.
-  const lw::ThreadPoolScope one_thread_{1};
+  const lw::ThreadPoolScope all_work_on_this_thread_{1};
 };
 
 TEST_F(Allocations, OfTheLibraryAreCounted) {
@@ -107,6 +103,18 @@ TEST_F(Allocations, NoneInARunOnQuantizedOperands) {
   const std::array<lw::Operand, 1> out{codes};
   lw::run(copy, in, out);
   EXPECT_EQ(allocations_in([&] { lw::run(copy, in, out); }), 0);
+}
+
+TEST(AllocationsOfTheCaller, NoneOnTheLibrarysPool) {
+  const lw::Tensor x = zeros({64, 4096});
+  const auto call = [&] { lw::softmax(x, {.out = x}); };
+  for (const int threads : {2, 0}) {
+    lw::set_num_threads(threads);
+    call();
+    EXPECT_EQ(dlerror(), nullptr);
+    call();
+    EXPECT_EQ(allocations_in(call), 0) << threads << " threads";
+  }
 }
 
 TEST_F(Allocations, NoneOnALentPool) {

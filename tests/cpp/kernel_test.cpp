@@ -87,6 +87,8 @@ TEST_P(Kernels, ACallGivesItsOutBack) {
   EXPECT_EQ(read(places[0]), (Floats{0, 4}));
   const List both = lw::abs(List{x, x}, {.out = places});
   EXPECT_EQ(both.at(1).data(), places[1].data());
+  EXPECT_EQ(refusal([&] { return lw::Tensor(lw::abs(x, {.out = places[0].view()})); }),
+            "a call gave no result (a View as out is not given back), but one was expected");
 
   const lw::Kernel pair =
       lw::kernel("pair", {"x"}, [](auto v) { return std::tuple(v + 1, v * 2); });

@@ -17,6 +17,29 @@ def test_the_command_lists_every_device():
     assert "cuda" in output  # a device, or the reason why there is none
 
 
+PYTORCH_COMES_LATE = """
+import os
+import numpy as np
+import lanewise as lw
+
+ones = np.ones(1 << 22, np.float32)
+lw.relu(ones)
+import torch
+
+torch.set_num_threads(os.cpu_count() + 3)
+torch.ones(1 << 22).sum()
+before = len(os.listdir("/proc/self/task"))
+lw.set_num_threads(torch.get_num_threads())
+lw.tanh(ones)
+lw.set_num_threads(0)
+print(len(os.listdir("/proc/self/task")) - before, lw.get_num_threads() - os.cpu_count())
+"""
+
+
+def test_pytorchs_threads_are_found_after_the_first_call():
+    assert python("-c", PYTORCH_COMES_LATE).split() == ["0", "3"]
+
+
 FORK = """
 import os, signal
 import numpy as np

@@ -185,8 +185,8 @@ TEST_F(Vulkan, BadPlacesAndStreamsAreRefused) {
   refused("commands is null", [&] { vk::Recording(device(), VK_NULL_HANDLE); });
   refused("stream must be", [&] { kIncrement({put({1})}, {.stream = {this}}); });
   const vk::Recording recording(device(), application.begin());
-  refused("is a Recording", [&] { put({1}).to({}, recording); });
-  refused("is a Recording", [&] { lw::synchronize(device(), recording); });
+  refused("to: stream is a Recording", [&] { put({1}).to({}, recording); });
+  refused("stream must be", [&] { lw::synchronize(device(), {this}); });
   info.queue_family = 99;
   refused("queue_family is 99", [&] { vk::AdoptedDevice{info}; });
   info.queue = VK_NULL_HANDLE;
@@ -311,6 +311,23 @@ TEST_F(Vulkan, ItsStreamsNeverRunACallOnTheCpu) {
   refused("is a Vulkan Recording", [&] { optimizer.step(gradient, recording); });
   EXPECT_EQ(values, (Floats{1, 2}));
   EXPECT_EQ(read(optimizer.state("step")[0]), Floats{0});
+}
+
+TEST_F(Vulkan, ItsStreamsNeverCopyIntoATensor) {
+  const vk::Recording recording(device(), application.begin());
+  const auto refused = expect_error<lw::ValueError>;
+  for (const lw::Device from : {lw::Device(), device()}) {
+    for (const lw::Device to : {lw::Device(), device()}) {
+      const lw::Tensor x = put({1, 2}).to(from);
+      const lw::Tensor out = put({0, 0}).to(to);
+      x.copy_to(out, vk::compile_only());
+      refused("copy_to: out has shape", [&] { x.copy_to(put({0}), vk::compile_only()); });
+      refused("copy_to: stream is a Recording", [&] { x.copy_to(out, recording); });
+      EXPECT_EQ(read(out), (Floats{0, 0}));
+      EXPECT_EQ(read(x.to(to, vk::compile_only())), (Floats{1, 2}));
+    }
+    refused("synchronize: stream is a Recording", [&] { lw::synchronize(from, recording); });
+  }
 }
 
 TEST_F(Vulkan, DeadKernelsAreFreedOnceNothingCanRunThem) {

@@ -79,7 +79,7 @@ void run(const Code& routine, const Launch& launch) {
   const uint64_t effort = effort_of(routine.program, launch);
   const uint64_t worthwhile = std::min<uint64_t>(effort / kEffortPerThread, launch.chunks);
   const auto threads =
-      static_cast<uint32_t>(worthwhile < 2 ? 1 : std::min<uint64_t>(worthwhile, get_num_threads()));
+      static_cast<uint32_t>(worthwhile < 2 ? 1 : std::min<uint64_t>(worthwhile, thread_count()));
   const uint32_t turn =
       threads == 1 ? launch.chunks : std::clamp(launch.chunks / (4 * threads), 1U, kLongestTurn);
 
@@ -145,6 +145,7 @@ class CpuRuntime : public Runtime {
   }
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
+    look_for_openmp();
     auto compiled = std::make_shared<Compiled>(program);
     compiled->routine(current_target());
     return compiled;

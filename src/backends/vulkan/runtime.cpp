@@ -145,17 +145,16 @@ void VulkanRuntime::end_recording(Stream stream) {
 }
 
 VulkanRuntime::Recorded* VulkanRuntime::recording_of(Stream stream) {
-  if (stream.handle == nullptr || is_compile_only(stream)) return nullptr;
+  if (stream.handle == nullptr) return nullptr;
   const auto found = recordings_.find(stream.handle);
   if (found != recordings_.end()) return &found->second;
   throw ValueError(
       "vulkan: stream must be the default, compile_only() or a Recording of the device");
 }
 
-void VulkanRuntime::refuse_recording(Stream stream) {
+void VulkanRuntime::check_stream(Stream stream) {
   const Lock held = lock();
-  if (recording_of(stream) == nullptr) return;
-  throw ValueError("vulkan: stream is a Recording, which cannot be waited for or read on the host");
+  recording_of(stream);
 }
 
 void VulkanRuntime::flush() {
@@ -164,7 +163,7 @@ void VulkanRuntime::flush() {
 }
 
 void VulkanRuntime::synchronize(Stream stream) {
-  refuse_recording(stream);
+  check_stream(stream);
   Lock held = lock();
   const Queue::Submitted last = queue_->flush();
   held.unlock();
@@ -186,7 +185,7 @@ VulkanRuntime::Staging& VulkanRuntime::take_staging() {
 
 void VulkanRuntime::copy(std::byte* host, Address address, size_t bytes, bool to_device,
                          Stream stream) {
-  refuse_recording(stream);
+  check_stream(stream);
   Lock held = lock();
   const BufferOffset place = memory_->locate(address, bytes);
   Staging& staging = take_staging();

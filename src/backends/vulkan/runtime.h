@@ -73,7 +73,7 @@ class VulkanRuntime : public Runtime {
   void reclaim() noexcept;
   /// Null for a stream that does not record.
   Recorded* recording_of(Stream stream);
-  void refuse_recording(Stream stream);
+  void check_stream(Stream stream);
   Staging& take_staging();
   void copy(std::byte* host, Address address, size_t bytes, bool to_device, Stream stream);
   void write_tables(VkCommandBuffer commands, std::span<const Launch> launches, Address to);
