@@ -44,9 +44,8 @@ typedef uint4 u32x4;
 #define store2(address, x) AT(u16, address) = (u16)(x)
 #define store4(address, x) AT(u32, address) = (x)
 #define store8(address, x) AT(u64, address) = (x)
+#define store_x2(address, x, y) AT(u32x2, address) = make_uint2(x, y)
 // A plain assignment may be split into words, to share code with the branch for odd addresses.
-#define store_x2(address, x, y) asm volatile("st.global.v2.u32 [%0], {%1, %2};" \
-  ::"l"(address), "r"(x), "r"(y) : "memory")
 #define store_x4(address, x, y, z, w) asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" \
   ::"l"(address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory")
 #define WORKGROUP blockIdx.x

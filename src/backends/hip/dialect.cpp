@@ -13,9 +13,7 @@ constexpr std::string_view kDifferences = R"(#ifdef __HIP__
 // Tensors are in global memory, and the table is constant.
 #define __cvta_global_to_generic(address) (void*)(__attribute__((address_space(1))) void*)(address)
 #define __ldg(word) (*(const __attribute__((address_space(4))) u64*)(u64)(word))
-#undef store_x2
 #undef store_x4
-#define store_x2(address, x, y) AT(u32x2, address) = make_uint2(x, y)
 #define store_x4(address, x, y, z, w) AT(u32x4, address) = make_uint4(x, y, z, w)
 #undef PREFETCH
 #define PREFETCH(address)
