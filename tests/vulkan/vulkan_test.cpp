@@ -186,6 +186,7 @@ TEST_F(Vulkan, BadPlacesAndStreamsAreRefused) {
   refused("stream must be", [&] { kIncrement({put({1})}, {.stream = {this}}); });
   const vk::Recording recording(device(), application.begin());
   refused("to: stream is a Recording", [&] { put({1}).to({}, recording); });
+  refused("is a Recording", [&] { lw::synchronize(device(), recording); });
   refused("stream must be", [&] { lw::synchronize(device(), {this}); });
   info.queue_family = 99;
   refused("queue_family is 99", [&] { vk::AdoptedDevice{info}; });

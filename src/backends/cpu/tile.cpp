@@ -78,7 +78,6 @@ void TileOperand::store(std::byte* buffer) const {
 }
 
 void TileOperand::prefetch_beside() const {
-  constexpr int64_t kLine = 64;
   if (stride_ != 1 || width_ != 0 || is_nibble_) return;
   for (int64_t row = 0; row < rows_; ++row) {
     const uint64_t first = address_ + (row_offset(row) + values_) * bytes_;

@@ -73,6 +73,7 @@ class VulkanRuntime : public Runtime {
   void reclaim() noexcept;
   /// Null for a stream that does not record.
   Recorded* recording_of(Stream stream);
+  /// Refuses a stream that is not this device's.
   void check_stream(Stream stream);
   Staging& take_staging();
   void copy(std::byte* host, Address address, size_t bytes, bool to_device, Stream stream);
